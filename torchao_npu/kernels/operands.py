@@ -1,0 +1,55 @@
+"""What back ends are given: plain tensors and numbers, with no tensor subclass in sight."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# Past this width, a sum of int8 products could overflow int32.
+MAX_WIDTH = 2**17 - 1
+
+Linear = Callable[[Tensor, Tensor | None], Tensor]
+
+
+class TokenRule(NamedTuple):
+    """How a token of `width` floats becomes `rows * columns` codes and a scale.
+
+    `z = left.T @ ((x - shift) * pre_scale).view(rows, columns) @ right`, zero-padded before
+    the view. All tensors are float32, and None stands for a step that changes nothing.
+    """
+
+    width: int
+    rows: int
+    columns: int
+    bits: int  # 4 or 8
+    clip_ratio: float
+    shift: Tensor | None = None  # (width,)
+    pre_scale: Tensor | None = None  # (width,)
+    left: Tensor | None = None  # (rows, rows)
+    right: Tensor | None = None  # (columns, columns)
+    static_scale: Tensor | None = None  # (1,), in place of a scale per token
+    static_offset: Tensor | None = None  # (1,), added before rounding; comes with static_scale
+
+
+class Norm(NamedTuple):
+    """An RMSNorm that runs before the token rule. Tensors are float32 (width,)."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+class PackedWeight(NamedTuple):
+    """An (out_features, width) weight as its layout stores it. `width` counts transform padding."""
+
+    layout: str
+    out_features: int
+    width: int
+    qdata: Tensor
+    scale: Tensor
+    group_scale: Tensor | None = None
+    quant_bias: Tensor | None = None  # int32 (out_features,), added to the integer sum
+    bias_correction: Tensor | None = None  # float32 (out_features,), added after scaling

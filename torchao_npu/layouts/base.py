@@ -1,0 +1,136 @@
+"""What every layout offers: pack, its exact inverse, and where a slice may cut."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+Signature = tuple[tuple[int, ...], torch.dtype]
+
+
+class Plain(NamedTuple):
+    """Weight numbers in natural order. Expert weights have one more leading axis."""
+
+    codes: Tensor  # signed int8 (N, K)
+    scale: Tensor  # float32 (N, 1)
+    group_scale: Tensor | None = None  # float16 (N, groups)
+
+    def integers(self) -> Tensor:
+        """The int8 weights that a matmul multiplies: the codes, lifted by their group scales."""
+        return self.codes if self.group_scale is None else self.lifted().to(torch.int8)
+
+    def lifted(self) -> Tensor:
+        """`integers()` in float32, where a value past the int8 range is still visible."""
+        if self.group_scale is None:
+            return self.codes.float()
+        factors = self.group_scale.float().repeat_interleave(GROUP_SIZE, dim=-1)
+        return (self.codes * factors[..., : self.codes.shape[-1]]).round_()
+
+
+class Packed(NamedTuple):
+    """Weight numbers as a layout stores them."""
+
+    qdata: Tensor
+    scale: Tensor
+    group_scale: Tensor | None = None
+
+
+GROUP_SIZE = 128
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for meta and fake tensors, which have a shape only."""
+    return not (tensor.is_meta or torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+class Layout(ABC):
+    """An arrangement of weight codes and scales in memory."""
+
+    bits: ClassVar[int]
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The name that kernels and saved files use."""
+
+    @property
+    def grouped(self) -> bool:
+        return False
+
+    @abstractmethod
+    def signatures(self, n: int, k: int) -> dict[str, Signature]:
+        """Shape and dtype of each stored tensor for an (n, k) weight."""
+
+    @abstractmethod
+    def cut_multiple(self, axis: int) -> int:
+        """Slices along N (axis 0) or K (axis 1) must begin and end at multiples of this."""
+
+    @abstractmethod
+    def cut(self, packed: Packed, axis: int, start: int, stop: int) -> Packed:
+        """Views of `packed` that hold `start:stop` of N (axis 0) or K (axis 1)."""
+
+    @abstractmethod
+    def _pack(self, plain: Plain) -> Packed: ...
+
+    @abstractmethod
+    def _unpack(self, packed: Packed) -> Plain:
+        """The inverse of `_pack`, padding included."""
+
+    def pack(self, codes: Tensor, scale: Tensor, group_scale: Tensor | None = None) -> Packed:
+        """Store signed codes (N, K), scales (N, 1) and group scales (N, groups)."""
+        plain = Plain(codes, scale, group_scale)
+        self._check_shapes(plain)
+        if has_values(codes):
+            self.check_values(plain)
+        return self._pack(Plain(codes.to(torch.int8), scale.float(), group_scale))
+
+    def unpack(
+        self,
+        qdata: Tensor,
+        scale: Tensor,
+        group_scale: Tensor | None = None,
+        *,
+        shape: tuple[int, int] | None = None,
+    ) -> Plain:
+        """The exact inverse of `pack`. Give `shape=(N, K)` to drop the layout's padding."""
+        codes, scale, group_scale = self._unpack(Packed(qdata, scale, group_scale))
+        n, k = shape or codes.shape[-2:]
+        if group_scale is not None:
+            group_scale = group_scale[..., :n, :]
+        return Plain(codes[..., :n, :k], scale[..., :n, :], group_scale)
+
+    def holds(self, codes: Tensor) -> bool:
+        """Whether every code is within this layout's range."""
+        limit = 1 << (self.bits - 1)
+        return codes.numel() == 0 or (int(codes.min()) >= -limit and int(codes.max()) < limit)
+
+    def check_values(self, plain: Plain) -> None:
+        if not self.holds(plain.codes):
+            limit = 1 << (self.bits - 1)
+            raise ValueError(
+                f"{self} holds codes from {-limit} to {limit - 1}, but these range from "
+                f"{int(plain.codes.min())} to {int(plain.codes.max())}."
+            )
+        if plain.group_scale is not None:
+            lifted = plain.lifted()
+            if not (lifted.min() >= -128 and lifted.max() <= 127):
+                raise ValueError("Every code times its group scale must fit in int8.")
+
+    def _check_shapes(self, plain: Plain) -> None:
+        codes, scale, group_scale = plain
+        if codes.is_floating_point() or codes.dim() < 2:
+            raise ValueError(
+                f"Codes must be integers of shape (N, K), not {codes.dtype} {tuple(codes.shape)}."
+            )
+        *rows, k = codes.shape
+        if scale.shape != (*rows, 1):
+            raise ValueError(f"scale must have shape {(*rows, 1)}, not {tuple(scale.shape)}.")
+        wanted = ((*rows, ceil_div(k, GROUP_SIZE)), torch.float16) if self.grouped else None
+        given = None if group_scale is None else (tuple(group_scale.shape), group_scale.dtype)
+        if given != wanted:
+            raise ValueError(f"{self} needs group_scale to be {wanted}, not {given}.")

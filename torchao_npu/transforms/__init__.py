@@ -1,0 +1,15 @@
+"""Invertible transforms of a linear layer's input axis."""
+
+from .orthogonal import flat_orthogonal
+from .rotations import ROTATIONS, kronecker_shape, make_rotation, server_shape
+from .transform import Transform, without_autocast
+
+__all__ = [
+    "ROTATIONS",
+    "Transform",
+    "flat_orthogonal",
+    "kronecker_shape",
+    "make_rotation",
+    "server_shape",
+    "without_autocast",
+]
