@@ -1,0 +1,26 @@
+"""4-bit LLM inference for torchao: `quantize_(model, NPUW4A4Config(), filter_fn=skip_head)`."""
+
+from . import quantize  # noqa: F401  (registers the quantize_ handlers)
+from .config import MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
+from .kernels import use_backend
+from .layers import skip_head
+from .layouts import Int8Layout, MarlinQQQLayout, NPUInt4PackLayout
+from .models import summary
+from .tensor import AffineQuantizedTensor, QuantizedActivation
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AffineQuantizedTensor",
+    "Int8Layout",
+    "MarlinQQQConfig",
+    "MarlinQQQLayout",
+    "NPUInt4PackLayout",
+    "NPUW4A4Config",
+    "NPUW4A8Config",
+    "NPUW8A8Config",
+    "QuantizedActivation",
+    "skip_head",
+    "summary",
+    "use_backend",
+]

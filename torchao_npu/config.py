@@ -1,0 +1,151 @@
+"""The configs that `quantize_` and `calibrate_` take."""
+
+from dataclasses import dataclass, field, fields
+from numbers import Real
+
+from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
+
+from .kernels import MAX_WIDTH
+from .layouts import GROUP_SIZE, Int8Layout, Layout, MarlinQQQLayout, NPUInt4PackLayout
+from .tensor.rounding import WEIGHT_SCALES
+from .transforms import ROTATIONS, Transform, make_rotation
+
+# A dense factor of this size already costs as much per token as the layer that it serves.
+_MAX_BLOCK_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """What a config decides for a layer of one width."""
+
+    layout: Layout
+    activation_bits: int
+    clip_ratio: float
+    transform: Transform | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseConfig(AOBaseConfig):
+    """The options that every config takes.
+
+    Args:
+        rotation: "kronecker" mixes all inputs, "heads" mixes attention heads of `head_dim`
+            inputs, "block" mixes within runs of `block_size` inputs, and None mixes nothing.
+        head_dim: needed by "heads".
+        block_size: for "block"; by default the largest power of two up to 128 that divides K.
+        seed: picks the rotation's random signs.
+        weight_scale: "mse" searches each scale; "absmax" is the format's own rule.
+    """
+
+    rotation: str | None = "kronecker"
+    head_dim: int | None = None
+    block_size: int | None = None
+    seed: int = 0
+    weight_scale: str = "mse"
+
+    def __post_init__(self) -> None:
+        _check_choice("rotation", self.rotation, ROTATIONS)
+        _check_choice("weight_scale", self.weight_scale, WEIGHT_SCALES)
+        _check_integer("seed", self.seed, 0, 2**64 - 1)
+        if self.head_dim is not None:
+            _check_integer("head_dim", self.head_dim, 1, MAX_WIDTH)
+        elif self.rotation == "heads":
+            raise ValueError("rotation='heads' needs head_dim, the width of one attention head.")
+        if self.block_size is not None:
+            _check_integer("block_size", self.block_size, 1, _MAX_BLOCK_SIZE)
+
+    def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
+        """The layout, the activation bits and the clip ratio."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class NPUW4A4Config(BaseConfig):
+    """int4pack weights and per-token int4 activations, clipped at `clip_ratio` of their peak."""
+
+    clip_ratio: float = 0.85
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ratio = self.clip_ratio
+        if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
+            raise ValueError(f"clip_ratio must be a number in (0, 1], not {ratio!r}.")
+        object.__setattr__(self, "clip_ratio", float(ratio))
+
+    def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
+        return NPUInt4PackLayout(), 4, self.clip_ratio
+
+
+@dataclass(frozen=True)
+class NPUW4A8Config(BaseConfig):
+    """int4pack weights and per-token int8 activations."""
+
+    def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
+        return NPUInt4PackLayout(), 8, 1.0
+
+
+@dataclass(frozen=True)
+class NPUW8A8Config(BaseConfig):
+    """int8 weights and activations. `static=True` fixes one input scale, through `calibrate_`."""
+
+    static: bool = False
+    rotation: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_choice("static", self.static, (False, True))
+
+    def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
+        return Int8Layout(), 8, 1.0
+
+
+@dataclass(frozen=True)
+class MarlinQQQConfig(BaseConfig):
+    """Marlin QQQ tiles and per-token int8 activations. `group_size` is None (or -1), or 128."""
+
+    group_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "group_size", MarlinQQQLayout(self.group_size).group_size)
+
+    def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
+        # In this format, a group that spans the whole row means one scale per channel.
+        return MarlinQQQLayout(self.group_size if padded_width > GROUP_SIZE else None), 8, 1.0
+
+
+CONFIGS = (NPUW4A4Config, NPUW4A8Config, NPUW8A8Config, MarlinQQQConfig)
+
+
+def scheme_for(config: BaseConfig, width: int) -> Scheme:
+    if not 0 < width <= MAX_WIDTH:
+        raise ValueError(f"it has {width} inputs, and the kernels take from 1 to {MAX_WIDTH}")
+    transform = make_rotation(
+        config.rotation,
+        width,
+        seed=config.seed,
+        head_dim=config.head_dim,
+        block_size=config.block_size,
+    )
+    return Scheme(*config._formats(transform.padded_width if transform else width), transform)
+
+
+def describe(config: BaseConfig) -> str:
+    """The config's name and the options that differ from their defaults. Weights record it."""
+    changed = (f for f in fields(config) if getattr(config, f.name) != f.default)
+    options = ", ".join(f"{f.name}={getattr(config, f.name)!r}" for f in changed)
+    return f"{type(config).__name__}({options})"
+
+
+def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, not {value!r}.")
+
+
+def _check_integer(name: str, value: object, low: int, high: int) -> None:
+    if type(value) is not int or not low <= value <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
+
+
+# Lets torchao, and through it transformers, rebuild our configs from config.json.
+ALLOWED_AO_MODULES.add(__name__)

@@ -1,0 +1,96 @@
+"""Which back end serves a device."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import import_module
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from .operands import Linear, Norm, PackedWeight, TokenRule
+
+BACKENDS = ("reference", "cpu", "cuda", "npu")
+_IMPLEMENTED = ("reference", "cpu")
+
+forced_backend: ContextVar[str | None] = ContextVar("torchao_npu_backend", default=None)
+
+
+class Backend(Protocol):
+    """What each back-end module offers. `reference.py` documents the functions."""
+
+    def unavailable_reason(self) -> str | None: ...
+
+    def route(self, rule_bits: int, layout: str) -> str: ...
+
+    def quantize(
+        self, x: Tensor, rule: TokenRule, norm: Norm | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def matmul(
+        self,
+        codes: Tensor,
+        token_scale: Tensor,
+        bits: int,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+    ) -> Tensor: ...
+
+    def prepare(self, rule: TokenRule, weight: PackedWeight) -> Linear: ...
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's quantized layers on "reference", "cpu", "cuda" or "npu", or raise."""
+    if name not in BACKENDS:
+        raise ValueError(f"The back end must be one of {BACKENDS}, not {name!r}.")
+    if reason := unavailable_reason(name):
+        raise RuntimeError(f"The {name} back end is unavailable: {reason}")
+    token = forced_backend.set(name)
+    try:
+        yield
+    finally:
+        forced_backend.reset(token)
+
+
+def load_backend(name: str) -> Backend:
+    return cast(Backend, import_module(f".{name}", __package__))
+
+
+def unavailable_reason(name: str) -> str | None:
+    if name not in _IMPLEMENTED:
+        return f"torchao_npu has no integer kernel for {name} devices."
+    return load_backend(name).unavailable_reason()
+
+
+def choose_backend(device: torch.device) -> tuple[Backend, str | None]:
+    """The back end for tensors on `device`, and the reason if it is a slow fallback."""
+    forced = forced_backend.get()
+    if forced is None:
+        reason = unavailable_reason(device.type)
+        return load_backend("reference" if reason else device.type), reason
+    if forced not in ("reference", device.type):
+        raise RuntimeError(
+            f"The {forced} back end cannot serve a weight on {device}; "
+            f"move the model with .to({forced!r})."
+        )
+    return load_backend(forced), None
+
+
+def backend_for(device: torch.device) -> Backend:
+    """`choose_backend` for code that is about to run a kernel: a fallback is announced."""
+    backend, reason = choose_backend(device)
+    if reason:
+        _announce_slow_path(reason)
+    return backend
+
+
+@cache
+def _announce_slow_path(reason: str) -> None:
+    warnings.warn(
+        f"torchao_npu is on its slow reference path: {reason}", RuntimeWarning, stacklevel=2
+    )

@@ -1,0 +1,77 @@
+"""The two operators that tracers and compilers see. Each forwards to the device's back end."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backends import backend_for
+from .operands import Norm, PackedWeight, TokenRule
+
+# Library.define costs a third of torch.library.custom_op per call.
+_library = torch.library.Library("torchao_npu", "DEF")
+_library.define(
+    "quantize_tokens(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float norm_eps, "
+    "int width, int rows, int columns, int bits, float clip_ratio, Tensor? shift, "
+    "Tensor? pre_scale, Tensor? left, Tensor? right, Tensor? static_scale, "
+    "Tensor? static_offset) -> (Tensor, Tensor)"
+)
+_library.define(
+    "scaled_matmul(Tensor codes, Tensor token_scale, int bits, Tensor? bias, ScalarType dtype, "
+    "str layout, int out_features, int width, Tensor qdata, Tensor scale, Tensor? group_scale, "
+    "Tensor? quant_bias, Tensor? bias_correction) -> Tensor"
+)
+
+
+def quantize_tokens(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
+    """Tokens (M, width) to int8 codes (M, rows * columns) and float32 scales (M,)."""
+    return torch.ops.torchao_npu.quantize_tokens.default(x, *(norm or (None, None, 0.0)), *rule)
+
+
+def scaled_matmul(
+    codes: Tensor,
+    token_scale: Tensor,
+    bits: int,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Quantized tokens times a packed weight, scaled and biased: (M, N) in `dtype`."""
+    return torch.ops.torchao_npu.scaled_matmul.default(
+        codes, token_scale, bits, bias, dtype, *weight
+    )
+
+
+def _quantize(
+    x: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float, *rule: Any
+) -> tuple[Tensor, Tensor]:
+    norm = None if gain is None else Norm(gain, bias, eps)
+    return backend_for(x.device).quantize(x, TokenRule(*rule), norm)
+
+
+def _quantize_fake(x: Tensor, gain: Any, bias: Any, eps: float, *rest: Any) -> tuple[Tensor, ...]:
+    rule = TokenRule(*rest)
+    codes = x.new_empty((x.shape[0], rule.rows * rule.columns), dtype=torch.int8)
+    return codes, x.new_empty(x.shape[:1], dtype=torch.float32)
+
+
+def _matmul(
+    codes: Tensor, scale: Tensor, bits: int, bias: Tensor | None, dtype: torch.dtype, *weight: Any
+) -> Tensor:
+    return backend_for(codes.device).matmul(codes, scale, bits, PackedWeight(*weight), bias, dtype)
+
+
+def _matmul_fake(
+    codes: Tensor, scale: Tensor, bits: int, bias: Any, dtype: torch.dtype, *weight: Any
+) -> Tensor:
+    return codes.new_empty((codes.shape[0], PackedWeight(*weight).out_features), dtype=dtype)
+
+
+for _name, _real, _fake in (
+    ("quantize_tokens", _quantize, _quantize_fake),
+    ("scaled_matmul", _matmul, _matmul_fake),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    # Gradients are the tensor subclass's business: it goes straight through the rounding.
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"torchao_npu::{_name}", _fake, lib=_library)

@@ -1,0 +1,5 @@
+"""Functions that look at, or change, a whole model."""
+
+from .summary import summary
+
+__all__ = ["summary"]

@@ -1,0 +1,133 @@
+"""What `quantize_` does with our configs: quantize one weight, without data."""
+
+import inspect
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torchao.quantization.transform_module import register_quantize_module_handler
+from torchao.utils import TorchAOBaseTensor
+
+from .config import CONFIGS, BaseConfig, describe, scheme_for
+from .kernels import FLOAT_DTYPES
+from .layers import is_layer, is_transposed
+from .layouts import has_values
+from .tensor import AffineQuantizedTensor
+from .tensor.rounding import round_weight
+
+# Rows are worked on in runs of about this many weights, which stay in cache during the search.
+_RUN_WEIGHTS = 1 << 18
+
+
+def quantize_weight(
+    weight: Tensor, config: BaseConfig, transposed: bool = False
+) -> AffineQuantizedTensor:
+    """Quantize a float (N, K) or (E, N, K) weight; `transposed` if it ends in (K, N)."""
+    matrix = weight.detach().mT if transposed else weight.detach()
+    width = matrix.shape[-1]
+    scheme = scheme_for(config, width)
+    inverse = scheme.transform and scheme.transform.inverse_transpose()
+    half_steps = weight.dtype == torch.float16 and inverse is None
+    run = max(1, _RUN_WEIGHTS // width) if weight.is_cpu else matrix.numel() // width
+    parts = [
+        round_weight(
+            inverse.apply(rows) if inverse else rows.float(),
+            scheme.layout,
+            config.weight_scale,
+            half_steps,
+        )
+        for rows in matrix.reshape(-1, width).split(run)
+    ]
+    codes, scale, *group_scale = (
+        torch.cat(pieces).unflatten(0, matrix.shape[:-1])
+        for pieces in zip(*parts, strict=True)
+        if pieces[0] is not None
+    )
+    return AffineQuantizedTensor.from_plain(
+        codes,
+        scale,
+        *group_scale,
+        layout=scheme.layout,
+        dtype=weight.dtype,
+        activation_bits=scheme.activation_bits,
+        clip_ratio=scheme.clip_ratio,
+        transform=scheme.transform,
+        transposed=transposed,
+        config=describe(config),
+    )
+
+
+def needs_quantizing(module: nn.Module, config: BaseConfig, parameter_name: str = "weight") -> bool:
+    """False if there is nothing to do. If it cannot be done, a ValueError gives the cause."""
+    weight = getattr(module, parameter_name, None)
+    if isinstance(weight, AffineQuantizedTensor):
+        if weight.spec.config == describe(config):
+            return False
+        raise ValueError(
+            f"it is already quantized by {weight.spec.config or weight.scheme}; "
+            "start from the float model"
+        )
+    if parameter_name != "weight" and isinstance(weight, Tensor) and weight.dim() < 2:
+        return False  # a regex of FqnToConfig matches biases too
+    if parameter_name != "weight" or not is_layer(module):
+        raise ValueError(
+            "only the weights of Linear and Conv1D layers are supported; "
+            "select layers with filter_fn=torchao_npu.skip_head"
+        )
+    if isinstance(weight, TorchAOBaseTensor):
+        raise ValueError(
+            f"it is already quantized, as {type(weight).__name__}; start from the float model"
+        )
+    if not isinstance(weight, nn.Parameter) or nn.parameter.is_lazy(weight):
+        raise ValueError("it is lazy or parametrized; make it a plain Parameter first")
+    if hasattr(weight, "device_mesh"):
+        raise ValueError("it is already sharded; quantize first and shard second")
+    if weight.dim() != 2 or weight.numel() == 0:
+        raise ValueError(f"its shape is {tuple(weight.shape)}, not that of a non-empty matrix")
+    if weight.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"it is {weight.dtype}; convert it to float32, bfloat16 or float16")
+    if has_values(weight) and not all(bound.isfinite() for bound in weight.detach().aminmax()):
+        raise ValueError("it holds NaN or infinite values; repair the weight or skip the layer")
+    return True
+
+
+def install_weight(module: nn.Module, weight: AffineQuantizedTensor) -> None:
+    module.weight = nn.Parameter(weight, requires_grad=False)
+    if isinstance(module, nn.Linear):
+        module.extra_repr = partial(_linear_repr, module)  # type: ignore[method-assign]
+
+
+def _linear_repr(module: nn.Linear) -> str:
+    return f"{nn.Linear.extra_repr(module)}, scheme={getattr(module.weight, 'scheme', 'float')}"
+
+
+def _quantize_module(
+    module: nn.Module, config: BaseConfig, *, parameter_name: str = "weight"
+) -> nn.Module:
+    if getattr(config, "static", False):
+        raise ValueError(
+            "static=True needs data to fix its input scales; "
+            "call torchao_npu.calibrate_(model, config, batches) instead of quantize_."
+        )
+    try:
+        if needs_quantizing(module, config, parameter_name):
+            weight = module.get_parameter(parameter_name)
+            install_weight(module, quantize_weight(weight, config, is_transposed(module)))
+    except ValueError as error:
+        name = ".".join(filter(None, (_module_name(module), parameter_name)))
+        kind = f"{type(module).__name__}({module.extra_repr()})"
+        raise ValueError(f"Cannot quantize {name} of {kind}: {error}.") from None
+    return module
+
+
+def _module_name(module: nn.Module) -> str:
+    """torchao does not tell a handler the module's name, so look in the model that it was given."""
+    for frame in inspect.stack(context=0):
+        model = frame.frame.f_locals.get("model")
+        if frame.function == "quantize_" and isinstance(model, nn.Module):
+            return next((name for name, each in model.named_modules() if each is module), "")
+    return ""
+
+
+for _config in CONFIGS:
+    register_quantize_module_handler(_config)(_quantize_module)

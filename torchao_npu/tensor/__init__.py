@@ -1,0 +1,7 @@
+"""The two tensor subclasses and their operators."""
+
+from . import assignment, linear, registries, views  # noqa: F401  (they register operators)
+from .activation import QuantizedActivation
+from .weight import AffineQuantizedTensor
+
+__all__ = ["AffineQuantizedTensor", "QuantizedActivation"]

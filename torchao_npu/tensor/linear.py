@@ -1,0 +1,131 @@
+"""`F.linear` on a quantized weight, and the matmuls that PyTorch lowers it to."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels import (
+    FLOAT_DTYPES,
+    backend_for,
+    forced_backend,
+    quantize_tokens,
+    scaled_matmul,
+)
+from .activation import QuantizedActivation, check_input
+from .base import aten
+from .weight import AffineQuantizedTensor
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The arguments are named as `F.linear`'s, since callers may pass them by keyword."""
+    return _multiply(input, weight, bias, transposed=False)
+
+
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+    if not isinstance(weight, AffineQuantizedTensor):
+        culprit = (
+            QuantizedActivation if isinstance(x, QuantizedActivation) else AffineQuantizedTensor
+        )
+        raise culprit._unsupported("a matmul with a float weight")
+    spec = weight.spec
+    if spec.transposed != transposed or spec.experts is not None:
+        raise weight._unsupported("a matmul along any axis but a 2-D weight's input axis")
+    check_input(x, weight)
+    if bias is not None:
+        _check_bias(bias, weight)
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _StraightThrough.apply(x, weight, bias)
+    return _forward(x, weight, bias)
+
+
+def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
+    if type(x) is Tensor and not _is_traced() and not x.is_meta:
+        # One prepared call. Going through the operators would triple a small layer's time.
+        backend = forced_backend.get()
+        kernel = weight._kernels.get(backend)
+        if kernel is None:
+            kernel = backend_for(x.device).prepare(weight.token_rule(), weight.packed_weight())
+            weight._kernels[backend] = kernel
+        return kernel(x, bias)
+    spec = weight.spec
+    if isinstance(x, QuantizedActivation):
+        if x.fingerprint != spec.fingerprint:
+            raise ValueError(
+                "This QuantizedActivation was made with another transform or activation rule "
+                "than the weight's; quantize the float input for this weight."
+            )
+        codes, scale = x.qdata.reshape(-1, x.qdata.shape[-1]), x.scale.reshape(-1)
+    elif isinstance(x, AffineQuantizedTensor):
+        raise x._unsupported("being the input of a linear layer")
+    else:
+        codes, scale = quantize_tokens(x.reshape(-1, spec.in_features), weight.token_rule())
+    y = scaled_matmul(codes, scale, spec.activation_bits, weight.packed_weight(), bias, x.dtype)
+    return y.view(*x.shape[:-1], spec.out_features)
+
+
+def _is_traced() -> bool:
+    """Whether something records operators, and so would miss a direct call to a kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
+
+
+def _check_bias(bias: Tensor, weight: AffineQuantizedTensor) -> None:
+    shape, device = (weight.spec.out_features,), weight.qdata.device
+    if bias.shape != shape or bias.dtype not in FLOAT_DTYPES or bias.device != device:
+        raise ValueError(
+            f"The bias must be a float32, bfloat16 or float16 tensor of shape {shape} on "
+            f"{device}, not {bias.dtype} {tuple(bias.shape)} on {bias.device}."
+        )
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Gradients for the input and the bias, as if tokens were not rounded. The weight is frozen."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        # Detached, because autograd forbids in-place updates of a view that a Function returns.
+        return _forward(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (weight,) = ctx.saved_tensors
+        grad_x = grad_bias = None
+        if ctx.needs_input_grad[0]:
+            matrix = weight.dequantize(grad.dtype)
+            grad_x = grad @ (matrix.mT if weight.spec.transposed else matrix)
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0)
+        return grad_x, None, grad_bias
+
+
+def _linear(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    return linear(*args, **kwargs)
+
+
+def _matmul(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    if kwargs:
+        raise AffineQuantizedTensor._unsupported(f"a matmul with {', '.join(kwargs)}=")
+    return _multiply(args[0], args[1], None, transposed=True)
+
+
+def _addmm(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    if any(key not in ("alpha", "beta") or value != 1 for key, value in kwargs.items()):
+        raise AffineQuantizedTensor._unsupported(f"addmm with {', '.join(kwargs)}=")
+    bias, x, weight = args
+    return _multiply(x, weight, bias, transposed=True)
+
+
+for _cls in (AffineQuantizedTensor, QuantizedActivation):
+    for _handler, _functions, _operators in (
+        (_linear, [F.linear], [aten.linear.default]),
+        (_addmm, [torch.addmm], [aten.addmm.default]),
+        (_matmul, [torch.mm, torch.matmul, Tensor.matmul], [aten.mm.default, aten.matmul.default]),
+    ):
+        _cls.implements_torch_function(_functions)(_handler)
+        _cls.implements(_operators)(_handler)
