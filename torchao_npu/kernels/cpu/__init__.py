@@ -1,0 +1,6 @@
+"""The native CPU back end: C++ kernels that work straight from the packed words."""
+
+from .library import route, unavailable_reason
+from .operators import accumulate, matmul, prepare, quantize
+
+__all__ = ["accumulate", "matmul", "prepare", "quantize", "route", "unavailable_reason"]

@@ -1,0 +1,120 @@
+"""Checks tensors and turns them into addresses. The C++ trusts whatever passes here."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..operands import FLOAT_DTYPES, MAX_WIDTH, PackedWeight, TokenRule
+from . import library
+
+# In the order of the enums in csrc/api.h.
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
+_LAYOUTS = ("int4pack", "int8", "marlin_qqq", "marlin_qqq_g128")
+
+
+def check(name: str, tensor: Any, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
+    if not tensor.is_cpu:
+        raise ValueError(f"{name} is on {tensor.device}; move it to the CPU for the CPU kernels")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
+    if tensor.numel() and not (tensor.data_ptr() and _fits_its_storage(tensor)):
+        raise ValueError(f"{name} has no memory: its storage was freed, or it wraps other tensors")
+
+
+def _fits_its_storage(tensor: Tensor) -> bool:
+    """Offloading code shrinks a storage and leaves its tensors' shapes as they were."""
+    if tensor.is_contiguous():
+        last = tensor.numel() - 1
+    else:
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return (tensor.storage_offset() + last) * tensor.itemsize < tensor.untyped_storage().nbytes()
+
+
+def check_bits(bits: int) -> None:
+    if bits not in (4, 8):
+        raise ValueError(f"tokens have 4 or 8 bits, not {bits}")
+
+
+class Binding:
+    """Hands out addresses, and keeps alive the memory behind them."""
+
+    def __init__(self) -> None:
+        self.held: list[Tensor] = []
+        self.copied = False  # a strided operand was copied, so these addresses serve one call
+
+    def address(
+        self, name: str, tensor: Tensor | None, shape: tuple[int, ...], *dtypes: torch.dtype
+    ) -> int:
+        """Of the tensor's values in contiguous order."""
+        check(name, tensor, shape, *dtypes)
+        return self._hold(tensor)
+
+    def floats(self, name: str, tensor: Tensor | None, *shape: int) -> int:
+        """Of an optional float32 operand; 0 if it is absent."""
+        return 0 if tensor is None else self.address(name, tensor, shape, torch.float32)
+
+    def bias(self, bias: Tensor | None, out_features: int) -> tuple[int, int]:
+        """The address and the dtype's code."""
+        if bias is None:
+            return 0, 0
+        return self.address("bias", bias, (out_features,), *FLOAT_DTYPES), DTYPE_CODES[bias.dtype]
+
+    def rule(self, rule: TokenRule) -> bytes:
+        width, rows, columns = rule.width, rule.rows, rule.columns
+        check_bits(rule.bits)
+        if min(rows, columns) < 1 or not 0 < width <= rows * columns < 2**31:
+            raise ValueError(f"cannot view a token of width {width} as {rows} x {columns}")
+        if (rule.static_scale is None) != (rule.static_offset is None):
+            raise ValueError("static_scale and static_offset must be given together")
+        return library.require().rule(
+            *(width, rows, columns, rule.bits, rule.clip_ratio),
+            self.floats("shift", rule.shift, width),
+            self.floats("pre_scale", rule.pre_scale, width),
+            self.floats("left", rule.left, rows, rows),
+            self.floats("right", rule.right, columns, columns),
+            self.floats("static_scale", rule.static_scale, 1),
+            self.floats("static_offset", rule.static_offset, 1),
+        )
+
+    def weight(self, weight: PackedWeight) -> bytes:
+        layout, n, width, qdata = weight[:4]
+        if layout not in _LAYOUTS:
+            raise ValueError(f"unknown layout {layout!r}; the CPU kernels read {_LAYOUTS}")
+        if not 0 < width <= MAX_WIDTH:
+            raise ValueError(f"int32 sums allow widths from 1 to {MAX_WIDTH}, not {width}")
+        padded = -(-n // 64) * 64
+        if layout == "int8":
+            check("qdata", qdata, (n, width), torch.int8)
+        elif layout == "int4pack":
+            check("qdata", qdata, (n, -(-width // 8)), torch.int32)
+        else:
+            check("qdata", qdata, (-(-width // 16), 2 * padded), torch.int32)
+        scale_shape = (1, padded) if layout.startswith("marlin") else (n, 1)
+        group_scale = quant_bias = 0
+        if layout == "marlin_qqq_g128":
+            groups = (-(-width // 128), padded)
+            group_scale = self.address("group_scale", weight.group_scale, groups, torch.float16)
+        if weight.quant_bias is not None:
+            quant_bias = self.address("quant_bias", weight.quant_bias, (n,), torch.int32)
+        sliced = qdata.stride(1) == 1  # the kernels follow a stride between rows
+        row_stride = qdata.stride(0) if sliced else qdata.shape[1]
+        return library.require().weight(
+            *(_LAYOUTS.index(layout), n, width, row_stride * qdata.element_size()),
+            self._hold(qdata, as_it_is=sliced),
+            self.address("scale", weight.scale, scale_shape, torch.float32),
+            group_scale,
+            quant_bias,
+            self.floats("bias_correction", weight.bias_correction, n),
+        )
+
+    def _hold(self, tensor: Any, as_it_is: bool = False) -> int:
+        if not (as_it_is or tensor.is_contiguous()):
+            tensor, self.copied = tensor.contiguous(), True
+        self.held.append(tensor)
+        return tensor.data_ptr()

@@ -1,0 +1,80 @@
+// The kernels' interface: pointers and sizes only, with no Python and no torch.
+// The caller has checked shapes and types. Operands need no alignment.
+#pragma once
+
+#include <cstdint>
+
+namespace tn {
+
+enum class Dtype : int { float32, bfloat16, float16, int32 };
+enum class Layout : int { int4pack, int8, marlin, marlin_grouped };
+
+// How a token becomes codes. Arrays are contiguous float32, and null when absent.
+struct Rule {
+  int64_t width, rows, columns;
+  int bits;
+  float clip_ratio;
+  const void *shift, *pre_scale;             // (width,)
+  const void *left, *right;                  // (rows, rows) and (columns, columns)
+  const void *static_scale, *static_offset;  // (1,)
+};
+
+// An RMSNorm before the rule, or none when weight is null.
+struct Norm {
+  const void *weight, *bias;  // (width,)
+  float eps;
+};
+
+struct Weight {
+  Layout layout;
+  int64_t out_features, width;
+  int64_t row_bytes;  // from one row of qdata to the next
+  const void* qdata;
+  const void *scale, *group_scale;           // contiguous, in the layout's order
+  const void *quant_bias, *bias_correction;  // (out_features,), or null
+};
+
+// (tokens, rule.width), contiguous.
+struct Input {
+  const void* data;
+  Dtype dtype;
+  int64_t tokens;
+};
+
+struct Codes {
+  int8_t* data;  // (tokens, width), contiguous
+  void* scale;   // float32 (tokens,)
+  int64_t tokens;
+  int bits;
+};
+
+// (tokens, out_features), contiguous. An int32 output takes the sums, unscaled.
+struct Output {
+  void* data;
+  Dtype dtype;
+  const void* bias;  // (out_features,), or null
+  Dtype bias_dtype;
+};
+
+// The signature of GOMP_parallel: calls body(argument) on each thread of a team, and waits.
+using RunTeam = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+
+struct Path;  // the kernels, compiled for one instruction set
+
+struct Context {
+  const Path* path;
+  RunTeam run_team;  // null runs on the calling thread
+  int threads;
+};
+
+// The paths that this processor can run, fastest first, then null.
+const Path* usable_path(int rank);
+const char* path_name(const Path* path);
+
+enum class Status { ok, out_of_memory, code_out_of_range };
+
+Status quantize(const Context&, const Input&, const Rule&, const Norm&, const Codes&);
+Status matmul(const Context&, const Codes&, const Weight&, const Output&);
+Status linear(const Context&, const Input&, const Rule&, const Weight&, const Output&);
+
+}  // namespace tn

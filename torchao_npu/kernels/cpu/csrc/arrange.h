@@ -1,0 +1,81 @@
+// Puts a token's codes in the order in which weights unpack, so that no kernel has to sort the
+// far more numerous weights.
+#pragma once
+
+#include "vectors.h"
+
+namespace tn {
+namespace {
+
+constexpr int kLanes = kVector / 16;
+
+// Reorders the kStep columns of one step. marlin.h explains the Marlin orders.
+template <Layout L>
+TN_INLINE void arrange_step(const int8_t* __restrict codes, int8_t* __restrict line) {
+  if constexpr (L == Layout::int4pack) {
+    for (int i = 0; i < kVector; ++i) {
+      line[i] = codes[2 * i];
+      line[kVector + i] = codes[2 * i + 1];
+    }
+  } else if constexpr (L == Layout::int8) {
+    std::memcpy(line, codes, kStep);
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int source = 0; source < 8; ++source) {
+        const int8_t* quad = codes + 4 * (source * kLanes + lane);
+        if constexpr (L == Layout::marlin) {
+          std::memcpy(line + source / 4 * kVector + 16 * lane + source % 4 * 4, quad, 4);
+        } else {
+          std::memcpy(line + 16 * lane + 2 * source, quad, 2);
+          std::memcpy(line + kVector + 16 * lane + 2 * source, quad + 2, 2);
+        }
+      }
+    }
+  }
+}
+
+template <Layout L>
+void arrange_line(const int8_t* codes, int64_t width, int8_t* line) {
+  int64_t k = 0;
+  for (; k + kStep <= width; k += kStep) arrange_step<L>(codes + k, line + k);
+  if (k < width) {
+    int8_t last[kStep] = {};
+    std::memcpy(last, codes + k, width - k);
+    arrange_step<L>(last, line + k);
+    k += kStep;
+  }
+  std::memset(line + k, 0, round_up(width, kGroup) - k);
+}
+
+// code = low + 16 * high, both within -8..8: as small as a 4-bit token's codes.
+void split_line(int8_t* __restrict low, int8_t* __restrict high, int64_t count) {
+  for (int64_t k = 0; k < count; ++k) {
+    high[k] = int8_t((low[k] >> 4) + ((low[k] >> 3) & 1));
+    low[k] = int8_t(((low[k] + 8) & 15) - 8);
+  }
+}
+
+bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& tokens, int64_t token) {
+  const int64_t width = weight.width;
+  int8_t* line = tokens.lines + token * tokens.parts * tokens.line_bytes;
+  switch (weight.layout) {
+    case Layout::int4pack: arrange_line<Layout::int4pack>(codes, width, line); break;
+    case Layout::int8: arrange_line<Layout::int8>(codes, width, line); break;
+    case Layout::marlin: arrange_line<Layout::marlin>(codes, width, line); break;
+    case Layout::marlin_grouped: arrange_line<Layout::marlin_grouped>(codes, width, line); break;
+  }
+  Sums totals = {};
+  Bytes used_bits = {};
+  for (int64_t k = 0; k < round_up(width, kStep); k += kVector) {
+    totals += widen(dot(Partial{}, Bytes{} + 1, load<Bytes>(line + k)));
+    used_bits |= load<Bytes>(line + k) + 8;
+  }
+  tokens.totals[token] = int32_t(lane_totals(totals, totals, totals, totals)[0]);
+  if (tokens.parts == 2) split_line(line, line + tokens.line_bytes, round_up(width, kGroup));
+  uint8_t used = 0;
+  for (int i = 0; i < kVector; ++i) used |= used_bits[i];
+  return tokens.bits == 8 || used < 16;
+}
+
+}  // namespace
+}  // namespace tn

@@ -1,0 +1,63 @@
+// From a block's raw sums to outputs: offsets out, scales and biases in, one rounding.
+#pragma once
+
+#include "floats.h"
+#include "vectors.h"
+
+namespace tn {
+namespace {
+
+// Where Marlin keeps a row's scale.
+constexpr int64_t marlin_scale_index(int64_t row) {
+  return row / 32 * 32 + row % 8 / 2 * 8 + row % 32 / 8 * 2 + row % 2;
+}
+
+void read_scales(const Weight& weight, int64_t first, int64_t count, float* scales) {
+  if (!is_marlin(weight.layout)) return read_floats(weight.scale, Dtype::float32, first, count, scales);
+  // The format's per-channel scales are meant for 16 * code.
+  const float factor = weight.layout == Layout::marlin ? 16 : 1;
+  for (uint32_t r = 0; r < count; ++r) {
+    scales[r] = factor * read<float>(weight.scale, first + marlin_scale_index(r));
+  }
+}
+
+// sums[line][row] covers at most kBlockRows rows, and has `parts` lines for each token.
+void write_outputs(const Product& product, Range tokens, Range rows, const uint32_t* sums, int parts) {
+  const Weight weight = product.weight;
+  const Output output = product.output;
+  const int64_t count = rows.end - rows.begin;
+  const uint32_t offset = has_byte_weights(weight.layout) ? kByteOffset : 8;
+  float scales[kBlockRows], biases[kBlockRows];
+  if (output.dtype != Dtype::int32) read_scales(weight, rows.begin, count, scales);
+  if (output.bias) read_floats(output.bias, output.bias_dtype, rows.begin, count, biases);
+
+  for (int64_t token = tokens.begin; token < tokens.end; ++token, sums += parts * kBlockRows) {
+    const int64_t first = token * weight.out_features + rows.begin;
+    const uint32_t excess = offset * uint32_t(product.tokens.totals[token]);
+    uint32_t exact[kBlockRows];
+    for (int64_t r = 0; r < count; ++r) exact[r] = sums[r] - excess;
+    if (parts == 2) {
+      for (int64_t r = 0; r < count; ++r) exact[r] += 16 * sums[kBlockRows + r];
+    }
+    if (weight.quant_bias) {
+      for (int64_t r = 0; r < count; ++r) exact[r] += read<uint32_t>(weight.quant_bias, rows.begin + r);
+    }
+    if (output.dtype == Dtype::int32) {
+      std::memcpy(static_cast<char*>(output.data) + 4 * first, exact, 4 * count);
+      continue;
+    }
+    const float token_scale = read<float>(product.tokens.scales, token);
+    float y[kBlockRows];
+    for (int64_t r = 0; r < count; ++r) y[r] = float(int32_t(exact[r])) * scales[r] * token_scale;
+    if (weight.bias_correction) {
+      for (int64_t r = 0; r < count; ++r) y[r] += read<float>(weight.bias_correction, rows.begin + r);
+    }
+    if (output.bias) {
+      for (int64_t r = 0; r < count; ++r) y[r] += biases[r];
+    }
+    write_floats(y, count, output.data, output.dtype, first);
+  }
+}
+
+}  // namespace
+}  // namespace tn

@@ -1,0 +1,88 @@
+// All the kernels, over the vector layer that was included before this file.
+#pragma once
+
+#include "arrange.h"
+#include "epilogue.h"
+#include "marlin.h"
+#include "quantize.h"
+#include "tiles.h"
+
+namespace tn {
+namespace {
+
+void multiply_marlin_token(const Product& product, int64_t token, Range rows, Scratch& scratch) {
+  static_assert(kStreamBlocks * kBlockRows * sizeof(Sums) <= sizeof scratch.panel);
+  const Weight& weight = product.weight;
+  const Tokens& tokens = product.tokens;
+  const int8_t* lines = tokens.lines + token * tokens.parts * tokens.line_bytes;
+  const auto stream = weight.layout == Layout::marlin ? stream_blocks<false, 1>
+                      : tokens.parts == 1             ? stream_blocks<true, 1>
+                                                      : stream_blocks<true, kNarrowSums ? 2 : 1>;
+  const int64_t end = ceil_div(rows.end, kBlockRows);
+  for (int64_t first = rows.begin / kBlockRows; first < end; first += kStreamBlocks) {
+    const Range blocks = {first, smaller(first + kStreamBlocks, end)};
+    Sums* lanes = reinterpret_cast<Sums*>(scratch.panel);
+    stream(weight, blocks, lines, tokens.line_bytes, lanes);
+    for (int64_t row = first * kBlockRows; row < blocks.end * kBlockRows; row += kBlockRows) {
+      for (int r = 0; r < kBlockRows; r += 4, lanes += 4) {
+        store(scratch.sums + r, lane_totals(lanes[0], lanes[1], lanes[2], lanes[3]));
+      }
+      write_outputs(product, {token, token + 1}, {row, smaller(row + kBlockRows, rows.end)},
+                    scratch.sums, 1);
+    }
+  }
+}
+
+// Adds the products of some columns to scratch.sums.
+void add_columns(const Product& product, Range tokens, Range rows, Range columns, Scratch& scratch) {
+  const Weight& weight = product.weight;
+  const int64_t parts = product.tokens.parts, width = columns.end - columns.begin;
+  Block block;
+  block.rows = rows.end - rows.begin;
+  block.line_stride = product.tokens.line_bytes;
+  block.lines = product.tokens.lines + tokens.begin * parts * block.line_stride + columns.begin;
+  block.line_count = (tokens.end - tokens.begin) * parts;
+  block.burst = steps_per_burst(weight.layout, product.tokens.bits);
+  block.cold = !is_marlin(weight.layout);
+  if (is_marlin(weight.layout)) {
+    const auto decode = weight.layout == Layout::marlin ? decode_panel<false> : decode_panel<true>;
+    decode(weight, rows.begin / kBlockRows, {columns.begin / kGroup, ceil_div(columns.end, kGroup)},
+           scratch.panel);
+    block.weights = scratch.panel;
+    block.row_stride = kPanelStride;
+    block.row_bytes = round_up(width, kStep);
+    return multiply_block<ByteRows<0>>(block, scratch.sums);
+  }
+  const int per_byte = weight.layout == Layout::int4pack ? 2 : 1;
+  block.weights = static_cast<const uint8_t*>(weight.qdata) + rows.begin * weight.row_bytes +
+                  columns.begin / per_byte;
+  block.row_stride = weight.row_bytes;
+  block.row_bytes = ceil_div(width, per_byte);
+  if (per_byte == 2) return multiply_block<NibbleRows>(block, scratch.sums);
+  multiply_block<ByteRows<kByteOffset>>(block, scratch.sums);
+}
+
+void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch) {
+  const int64_t count = tokens.end - tokens.begin, width = product.weight.width;
+  const int parts = product.tokens.parts;
+  if (is_marlin(product.weight.layout) && count == 1) {
+    return multiply_marlin_token(product, tokens.begin, rows, scratch);
+  }
+  // A single token's lines fit the cache at any width, and whole rows stream better.
+  const int64_t span = count == 1 ? width : kBlockColumns;
+  for (int64_t row = rows.begin; row < rows.end; row += kBlockRows) {
+    const Range block_rows = {row, smaller(row + kBlockRows, rows.end)};
+    std::memset(scratch.sums, 0, count * parts * kBlockRows * sizeof scratch.sums[0]);
+    for (int64_t column = 0; column < width; column += span) {
+      add_columns(product, tokens, block_rows, {column, smaller(column + span, width)}, scratch);
+    }
+    write_outputs(product, tokens, block_rows, scratch.sums, parts);
+  }
+}
+
+constexpr Path path_named(const char* name) {
+  return {name, kNarrowSums, quantize_token, arrange_token, multiply};
+}
+
+}  // namespace
+}  // namespace tn

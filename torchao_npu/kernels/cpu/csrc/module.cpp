@@ -1,0 +1,138 @@
+// The Python extension. It trusts its caller: binding.py checks every tensor, and passes
+// addresses. rule() and weight() return their struct as bytes, so a call need not parse it again.
+#include <Python.h>
+
+#include <cstring>
+
+#include "api.h"
+
+namespace {
+
+tn::RunTeam run_team = nullptr;
+
+int as_address(PyObject* object, void* result) {
+  void* address = PyLong_AsVoidPtr(object);
+  std::memcpy(result, &address, sizeof address);
+  return address || !PyErr_Occurred();
+}
+
+template <class Struct>
+int as_struct(PyObject* object, void* result) {
+  if (!PyBytes_Check(object) || PyBytes_Size(object) != sizeof(Struct)) {
+    PyErr_SetString(PyExc_TypeError, "expected the result of rule() or weight()");
+    return 0;
+  }
+  std::memcpy(result, PyBytes_AsString(object), sizeof(Struct));
+  return 1;
+}
+
+template <class Struct>
+PyObject* as_bytes(const Struct& value) {
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&value), sizeof value);
+}
+
+template <class Call>
+PyObject* run(int rank, int threads, Call call) {
+  const tn::Context context = {tn::usable_path(rank), run_team, threads};
+  if (!context.path) return PyErr_Format(PyExc_ValueError, "there is no path %d", rank);
+  PyThreadState* state = PyEval_SaveThread();
+  const tn::Status status = call(context);
+  PyEval_RestoreThread(state);
+  if (status == tn::Status::out_of_memory) return PyErr_NoMemory();
+  if (status == tn::Status::code_out_of_range) {
+    return PyErr_Format(PyExc_ValueError, "4-bit codes must lie in -8..7; pass bits=8 for wider ones");
+  }
+  return Py_BuildValue("");
+}
+
+PyObject* path_name(PyObject*, PyObject* arguments) {
+  int rank;
+  if (!PyArg_ParseTuple(arguments, "i", &rank)) return nullptr;
+  const tn::Path* path = tn::usable_path(rank);
+  return Py_BuildValue("z", path ? tn::path_name(path) : nullptr);
+}
+
+PyObject* set_team_runner(PyObject*, PyObject* address) {
+  return as_address(address, &run_team) ? Py_BuildValue("") : nullptr;
+}
+
+PyObject* rule(PyObject*, PyObject* arguments) {
+  tn::Rule r = {};
+  if (!PyArg_ParseTuple(arguments, "LLLifO&O&O&O&O&O&", &r.width, &r.rows, &r.columns, &r.bits,
+                        &r.clip_ratio, as_address, &r.shift, as_address, &r.pre_scale, as_address,
+                        &r.left, as_address, &r.right, as_address, &r.static_scale, as_address,
+                        &r.static_offset)) {
+    return nullptr;
+  }
+  return as_bytes(r);
+}
+
+PyObject* weight(PyObject*, PyObject* arguments) {
+  tn::Weight w = {};
+  if (!PyArg_ParseTuple(arguments, "iLLLO&O&O&O&O&", &w.layout, &w.out_features, &w.width,
+                        &w.row_bytes, as_address, &w.qdata, as_address, &w.scale, as_address,
+                        &w.group_scale, as_address, &w.quant_bias, as_address, &w.bias_correction)) {
+    return nullptr;
+  }
+  return as_bytes(w);
+}
+
+PyObject* quantize(PyObject*, PyObject* arguments) {
+  int rank, threads;
+  tn::Input x;
+  tn::Rule rule;
+  tn::Norm norm;
+  tn::Codes codes = {};
+  if (!PyArg_ParseTuple(arguments, "iiO&iLO&O&O&fO&O&", &rank, &threads, as_address, &x.data,
+                        &x.dtype, &x.tokens, as_struct<tn::Rule>, &rule, as_address, &norm.weight,
+                        as_address, &norm.bias, &norm.eps, as_address, &codes.data, as_address,
+                        &codes.scale)) {
+    return nullptr;
+  }
+  return run(rank, threads, [&](auto& context) { return tn::quantize(context, x, rule, norm, codes); });
+}
+
+PyObject* matmul(PyObject*, PyObject* arguments) {
+  int rank, threads;
+  tn::Codes codes;
+  tn::Weight weight;
+  tn::Output y;
+  if (!PyArg_ParseTuple(arguments, "iiO&O&LiO&O&iO&i", &rank, &threads, as_address, &codes.data,
+                        as_address, &codes.scale, &codes.tokens, &codes.bits, as_struct<tn::Weight>,
+                        &weight, as_address, &y.data, &y.dtype, as_address, &y.bias, &y.bias_dtype)) {
+    return nullptr;
+  }
+  return run(rank, threads, [&](auto& context) { return tn::matmul(context, codes, weight, y); });
+}
+
+PyObject* linear(PyObject*, PyObject* arguments) {
+  int rank, threads;
+  tn::Input x;
+  tn::Rule rule;
+  tn::Weight weight;
+  tn::Output y;
+  if (!PyArg_ParseTuple(arguments, "iiO&iLO&O&O&O&i", &rank, &threads, as_address, &x.data, &x.dtype,
+                        &x.tokens, as_struct<tn::Rule>, &rule, as_struct<tn::Weight>, &weight,
+                        as_address, &y.data, as_address, &y.bias, &y.bias_dtype)) {
+    return nullptr;
+  }
+  y.dtype = x.dtype;
+  return run(rank, threads, [&](auto& context) { return tn::linear(context, x, rule, weight, y); });
+}
+
+PyMethodDef methods[] = {
+    {"path_name", path_name, METH_VARARGS, nullptr},
+    {"set_team_runner", set_team_runner, METH_O, nullptr},
+    {"rule", rule, METH_VARARGS, nullptr},
+    {"weight", weight, METH_VARARGS, nullptr},
+    {"quantize", quantize, METH_VARARGS, nullptr},
+    {"matmul", matmul, METH_VARARGS, nullptr},
+    {"linear", linear, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+
+PyMODINIT_FUNC PyInit__native() { return PyModule_Create(&definition); }

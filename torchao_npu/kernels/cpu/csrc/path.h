@@ -1,0 +1,104 @@
+// What the driver asks of each instruction set, and the buffers that pass between them.
+#pragma once
+
+#include <cstring>
+
+#include "api.h"
+
+namespace tn {
+
+constexpr int64_t kGroup = 128;       // columns that share a group scale; tokens are padded to it
+constexpr int64_t kBlockRows = 64;    // weight rows multiplied together: one Marlin block
+constexpr int64_t kBlockLines = 128;  // token lines multiplied together
+constexpr int64_t kBlockColumns = 4096;  // so that a tile's lines stay in the first-level cache
+
+// Codes in the order in which a path unpacks one layout, zero-padded.
+struct Tokens {
+  int8_t* lines;  // (count * parts, line_bytes)
+  int64_t line_bytes;
+  int32_t* totals;     // (count,): each token's sum of codes
+  const void* scales;  // float32 (count,)
+  int64_t count;
+  int bits;
+  int parts;  // lines a token: two where a code is split as low + 16 * high
+};
+
+struct Product {
+  Tokens tokens;
+  Weight weight;
+  Output output;
+};
+
+struct Range {
+  int64_t begin, end;
+};
+
+// One thread's memory during a product.
+struct alignas(64) Scratch {
+  uint32_t sums[kBlockLines * kBlockRows];
+  uint8_t panel[kBlockRows * (kBlockColumns + 64)];  // decoded Marlin rows
+};
+
+struct Path {
+  const char* name;
+  bool narrow_sums;  // products are added in int16, which 8-bit by 8-bit codes would overflow
+  // Writes one token's codes and returns its scale. `floats` has room for two tokens.
+  float (*quantize)(const Input&, int64_t token, const Rule&, const Norm&, float* floats,
+                    int8_t* codes);
+  // Fills one token's lines and total. False if a 4-bit code is out of range.
+  bool (*arrange)(const int8_t* codes, const Weight&, const Tokens&, int64_t token);
+  // Writes outputs for at most kBlockLines lines. Marlin rows begin on a block.
+  void (*multiply)(const Product&, Range tokens, Range rows, Scratch&);
+};
+
+// Null where the compiler could not target the instruction set.
+extern const Path *const kPortable, *const kAvx2, *const kAvxVnni, *const kAvx512,
+    *const kAvx512Vnni, *const kNeonDot;
+
+// round((nibble - 8) * scale) for one group scale.
+struct alignas(16) Levels {
+  int8_t of_nibble[16];
+};
+
+// Indexed by the bits of a float16 scale.
+const Levels* group_levels();
+
+// Each file gets its own copy of the helpers, and of all the kernels: were one shared, the linker
+// could pick the AVX-512 build of it for every processor. For that reason too, the kernels use
+// no templates from the standard library.
+namespace {
+
+#define TN_INLINE inline __attribute__((always_inline))
+#define TN_UNROLL _Pragma("GCC unroll 16")
+
+constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+constexpr bool is_marlin(Layout layout) {
+  return layout == Layout::marlin || layout == Layout::marlin_grouped;
+}
+
+constexpr bool has_byte_weights(Layout layout) {
+  return layout == Layout::int8 || layout == Layout::marlin_grouped;
+}
+
+template <class T>
+TN_INLINE T read(const void* array, int64_t index = 0) {
+  T value;
+  std::memcpy(&value, static_cast<const char*>(array) + index * int64_t{sizeof(T)}, sizeof(T));
+  return value;
+}
+
+template <class T>
+TN_INLINE void write(void* array, int64_t index, T value) {
+  std::memcpy(static_cast<char*>(array) + index * int64_t{sizeof(T)}, &value, sizeof(T));
+}
+
+// The address may lie outside the array, so it is formed as an integer.
+TN_INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+}
+
+}  // namespace
+}  // namespace tn

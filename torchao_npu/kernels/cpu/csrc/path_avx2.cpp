@@ -1,0 +1,14 @@
+#include "path.h"
+
+#if defined(__AVX2__) || defined(TN_INTRINSICS_HEADER)
+#define TN_VECTOR_BYTES 32
+#define TN_VNNI 0
+#include "simd_x86.h"
+// The kernels come after their vector layer.
+#include "kernels.h"
+
+static constexpr tn::Path kPath = tn::path_named("avx2");
+const tn::Path* const tn::kAvx2 = &kPath;
+#else
+const tn::Path* const tn::kAvx2 = nullptr;
+#endif

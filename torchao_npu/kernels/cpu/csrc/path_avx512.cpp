@@ -1,0 +1,14 @@
+#include "path.h"
+
+#if defined(__AVX512BW__) || defined(TN_INTRINSICS_HEADER)
+#define TN_VECTOR_BYTES 64
+#define TN_VNNI 0
+#include "simd_x86.h"
+// The kernels come after their vector layer.
+#include "kernels.h"
+
+static constexpr tn::Path kPath = tn::path_named("avx512");
+const tn::Path* const tn::kAvx512 = &kPath;
+#else
+const tn::Path* const tn::kAvx512 = nullptr;
+#endif

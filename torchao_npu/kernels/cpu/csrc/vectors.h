@@ -1,0 +1,63 @@
+// Vector types of TN_VECTOR_BYTES bytes. Their operators come from the compiler; each simd_*.h
+// adds the few things that have no operator:
+//
+//   kNarrowSums            whether Partial has int16 lanes, or int32
+//   kByteOffset            what dot() needs added to an int8 weight: 128 if it wants them unsigned
+//   kTileRows              weight rows that fit the registers beside four token lines
+//   dot(partial, w, x)     adds products of bytes to the lane that holds them
+//   widen(partial)         the same sums in int32 lanes
+//   lane_totals(a,b,c,d)   the sum of each vector's lanes
+//   load_first(p, n)       n bytes, touching none beyond them
+//   table_of(p)            sixteen bytes, repeated in each 16-byte lane
+//   look_up(table, index)  picks bytes within each 16-byte lane
+//   zip16, zip32           interleave two vectors within each 16-byte lane
+//   multiply_add(a, b, c)  a * b + c
+#pragma once
+
+#include "path.h"
+
+namespace tn {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "packed words are read as bytes");
+
+constexpr int kVector = TN_VECTOR_BYTES;
+constexpr int kFloatLanes = kVector / 4;
+constexpr int kStep = 2 * kVector;  // the columns in one vector of nibbles
+
+typedef uint8_t Bytes __attribute__((vector_size(kVector)));
+typedef uint16_t Shorts __attribute__((vector_size(kVector)));
+typedef float Floats __attribute__((vector_size(kVector)));
+// Unsigned, so that sums may wrap on the way to a total that fits int32.
+typedef uint32_t Sums __attribute__((vector_size(kVector)));
+typedef uint32_t FourSums __attribute__((vector_size(16)));
+
+struct Pair {
+  Bytes low, high;
+};
+
+template <class Vector>
+TN_INLINE Vector load(const void* address) {
+  typedef Vector Unaligned __attribute__((aligned(1), may_alias));
+  return *static_cast<const Unaligned*>(address);
+}
+
+template <class Vector>
+TN_INLINE void store(void* address, Vector value) {
+  typedef Vector Unaligned __attribute__((aligned(1), may_alias));
+  *static_cast<Unaligned*>(address) = value;
+}
+
+TN_INLINE Pair nibbles(Bytes packed) { return {packed & 15, Bytes(Shorts(packed) >> 4) & 15}; }
+
+// Flipping its top bit turns a two's-complement nibble into code + 8.
+TN_INLINE Pair offset_nibbles(Bytes packed) { return nibbles(packed ^ 0x88); }
+
+TN_INLINE Bytes copy_first(const void* address, int64_t count) {
+  Bytes bytes = {};
+  std::memcpy(&bytes, address, count);
+  return bytes;
+}
+
+}  // namespace
+}  // namespace tn

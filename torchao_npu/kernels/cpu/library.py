@@ -1,0 +1,79 @@
+"""Loads the compiled kernels, lends them torch's threads, and picks the instruction set."""
+
+import ctypes
+import importlib
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_ADVICE = "install GCC or Clang and the Python headers, then reinstall torchao-npu"
+
+
+def _load() -> tuple[Any, str | None]:
+    note = Path(__file__).with_name("build_error.txt")  # left by setup.py
+    try:
+        return importlib.import_module("._native", __package__), None
+    except ImportError as error:
+        if note.exists():
+            cause = f"failed to build ({note.read_text(encoding='utf-8')})"
+        elif isinstance(error, ModuleNotFoundError):
+            cause = "was not built"
+        else:
+            cause = f"failed to load ({error})"
+    return None, f"the C++ extension {cause}; {_ADVICE}"
+
+
+def _team_runner() -> int:
+    """The address of GOMP_parallel in torch's own OpenMP runtime, or 0.
+
+    A library's handle also finds the symbols of its dependencies, whatever a wheel named them.
+    A runtime of our own would be a second pool of spinning threads.
+    """
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+native, _reason = _load()
+paths: tuple[str, ...] = ()  # the instruction sets that this processor can run, fastest first
+rank = 0  # the one in use
+threaded = False
+
+if native is not None:
+    paths = tuple(itertools.takewhile(bool, map(native.path_name, itertools.count())))
+    _runner = _team_runner()
+    native.set_team_runner(_runner)
+    threaded = bool(_runner)
+
+
+def unavailable_reason() -> str | None:
+    return _reason
+
+
+def require() -> Any:
+    """The extension module."""
+    if native is None:
+        raise RuntimeError(f"the CPU kernels are unavailable: {_reason}")
+    return native
+
+
+def route(rule_bits: int, layout: str) -> str:
+    """A short name for the kernel in use. Every scheme and layout takes the same path."""
+    require()
+    return f"cpu-{paths[rank]}" + ("" if threaded else " (single-threaded)")
+
+
+@contextmanager
+def use_path(name: str) -> Iterator[None]:
+    """Forces one of `paths` on the whole process, for tests and benchmarks."""
+    global rank
+    if name not in paths:
+        raise ValueError(f"this processor has no {name!r} path; choose from {paths}")
+    previous, rank = rank, paths.index(name)
+    try:
+        yield
+    finally:
+        rank = previous
