@@ -1,6 +1,7 @@
 """4-bit LLM inference for torchao: `quantize_(model, NPUW4A4Config(), filter_fn=skip_head)`."""
 
 from . import quantize  # noqa: F401  (registers the quantize_ handlers)
+from .checkpoints import save_pretrained
 from .config import MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
 from .kernels import use_backend
 from .layers import skip_head
@@ -20,6 +21,7 @@ __all__ = [
     "NPUW4A8Config",
     "NPUW8A8Config",
     "QuantizedActivation",
+    "save_pretrained",
     "skip_head",
     "summary",
     "use_backend",

@@ -1,12 +1,15 @@
 """The configs that `quantize_` and `calibrate_` take."""
 
+import ast
 from dataclasses import dataclass, field, fields
 from numbers import Real
+from typing import cast
 
 from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
 
 from .kernels import MAX_WIDTH
 from .layouts import GROUP_SIZE, Int8Layout, Layout, MarlinQQQLayout, NPUInt4PackLayout
+from .tensor import AffineQuantizedTensor
 from .tensor.rounding import WEIGHT_SCALES
 from .transforms import ROTATIONS, Transform, make_rotation
 
@@ -135,6 +138,22 @@ def describe(config: BaseConfig) -> str:
     changed = (f for f in fields(config) if getattr(config, f.name) != f.default)
     options = ", ".join(f"{f.name}={getattr(config, f.name)!r}" for f in changed)
     return f"{type(config).__name__}({options})"
+
+
+def config_of(weight: AffineQuantizedTensor) -> BaseConfig:
+    """The config that `weight` records, or else the nearest one for its formats."""
+    for kind in CONFIGS:
+        if weight.spec.config.startswith(f"{kind.__name__}("):
+            call = cast(ast.Call, ast.parse(weight.spec.config, mode="eval").body)
+            return kind(**{str(word.arg): ast.literal_eval(word.value) for word in call.keywords})
+    rotation = None if weight.transform is None else "kronecker"
+    if isinstance(layout := weight.layout, MarlinQQQLayout):
+        return MarlinQQQConfig(layout.group_size, rotation=rotation)
+    if layout.bits == 8:
+        return NPUW8A8Config(weight.static_scale is not None, rotation=rotation)
+    if weight.spec.activation_bits == 8:
+        return NPUW4A8Config(rotation=rotation)
+    return NPUW4A4Config(weight.spec.clip_ratio, rotation=rotation)
 
 
 def _check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

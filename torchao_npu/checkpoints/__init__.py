@@ -1,0 +1,5 @@
+"""Model folders. transformers is imported only when one is read or written."""
+
+from .saving import save_pretrained
+
+__all__ = ["save_pretrained"]

@@ -1,0 +1,76 @@
+"""Saving a quantized transformers model so that `from_pretrained` reads it."""
+
+import copy
+import os
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torchao.quantization import FqnToConfig
+
+from ..config import config_of
+from ..extras import require
+from ..layers import named_layers
+from ..tensor import AffineQuantizedTensor
+from .staging import staged_folder
+
+
+def save_pretrained(
+    model: Any,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    max_shard_size: int | str = "5GB",
+) -> None:
+    """Write a transformers model, and a tokenizer if given, into `folder`.
+
+    After `import torchao_npu`, `AutoModelForCausalLM.from_pretrained(folder)` reads it back.
+    A folder that already holds a model is refused unless `overwrite` is set.
+    """
+    transformers = require("transformers", "transformers")
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(
+            f"save_pretrained takes a transformers model, not {type(model).__name__}; "
+            "save any other module with torch.save(model.state_dict(), path)."
+        )
+    with staged_folder(folder, overwrite) as staging, _marked_as_quantized(model):
+        # transformers cannot undo its loading conversions for quantized tensors.
+        model.save_pretrained(staging, save_original_format=False, max_shard_size=max_shard_size)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
+
+
+@contextmanager
+def _marked_as_quantized(model: Any) -> Iterator[None]:
+    """For the time of a save, make the model look as if transformers had quantized it."""
+    from transformers import TorchAoConfig
+    from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
+
+    weights = {name: layer.weight for name, layer in named_layers(model)}
+    configs = OrderedDict(
+        (name, config_of(weight))
+        for name, weight in weights.items()
+        if isinstance(weight, AffineQuantizedTensor)
+    )
+    if not configs:
+        yield
+        return
+    distinct = set(configs.values())
+    original = model.config, getattr(model, "hf_quantizer", None)
+    config = copy.deepcopy(model.config)
+    config.quantization_config = TorchAoConfig(
+        distinct.pop() if len(distinct) == 1 else FqnToConfig(configs),
+        modules_to_not_convert=[name for name in weights if name not in configs],
+    )
+    if isinstance(getattr(model.get_output_embeddings(), "weight", None), AffineQuantizedTensor):
+        # Or a later tie_weights() would put the float embedding back in the head's place.
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    model.config, model.hf_quantizer = config, TorchAoHfQuantizer(config.quantization_config)
+    try:
+        yield
+    finally:
+        model.config, model.hf_quantizer = original
+        if model.hf_quantizer is None:
+            del model.hf_quantizer

@@ -1,0 +1,57 @@
+"""Measure a model's perplexity on a text, and its distance from a float reference."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ..checkpoints.loading import load_config, load_model
+from ..evaluation.perplexity import evaluate
+from ..evaluation.text import read_windows
+from . import options
+
+_LINES = {
+    "perplexity": "perplexity: {:.3f}",
+    "reference_perplexity": "reference perplexity: {:.3f}",
+    "perplexity_ratio": "perplexity ratio: {:.3f}",
+    "kl_divergence": "KL divergence: {:.4f}",
+    "top1_agreement": "top-1 agreement: {:.1%}",
+    "windows": "windows: {}",
+    "tokens": "tokens scored: {}",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, dtype_default=options.RUNNING_DTYPE)
+    add = parser.add_argument
+    add("--text", type=Path, required=True, metavar="FILE", help="plain text or JSON Lines")
+    add("--reference", metavar="FLOAT_MODEL", help="the model to compare with")
+    add("--window", type=options.at_least(2), default=512, help="tokens a window; default: 512")
+    add("--windows", type=options.at_least(1), metavar="N", help="default: the whole text")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder = options.open_folder(arguments.model)
+    if arguments.window > (context := options.context_length(load_config(folder))):
+        raise ValueError(f"The model's context is {context} tokens; pass a --window within it.")
+    tokenizer = options.needed_tokenizer(folder)
+    windows = read_windows(arguments.text, tokenizer, arguments.window, arguments.windows)
+    reference = None
+    if arguments.reference:
+        reference = _load(options.open_folder(arguments.reference), arguments)
+    model = _load(folder, arguments)
+    progress = tqdm(windows, desc="Evaluating", unit="window", leave=False)
+    scores = evaluate(model, progress, reference) | {"windows": len(windows)}
+    if arguments.json:
+        print(json.dumps(scores))
+    else:
+        print("\n".join(line.format(scores[key]) for key, line in _LINES.items() if key in scores))
+
+
+def _load(folder: Path, arguments: argparse.Namespace) -> Any:
+    model = load_model(folder, options.running_dtype(arguments))
+    options.check_language_model(model, str(folder))
+    return model.to(arguments.device)

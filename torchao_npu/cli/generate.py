@@ -1,0 +1,93 @@
+"""Answer a prompt. A float model is quantized first, unless --scheme is float."""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+
+from ..checkpoints.loading import is_quantized, load_config, load_model
+from . import options, schemes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model_arguments(parser, dtype_default=options.RUNNING_DTYPE)
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument(
+        "--max-new-tokens", type=options.at_least(1), default=128, metavar="N", help="default: 128"
+    )
+    parser.add_argument(
+        "--temperature",
+        type=options.at_least(0, float),
+        default=0.0,
+        help="default: 0, which always takes the likeliest token",
+    )
+    schemes.add_arguments(parser, "float")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if not arguments.prompt.strip():
+        raise ValueError("The prompt is empty; give the model some text.")
+    folder = options.open_folder(arguments.model)
+    tokenizer = options.needed_tokenizer(folder)
+    inputs = _encode(tokenizer, arguments.prompt)
+    length, context = inputs["input_ids"].shape[1], options.context_length(load_config(folder))
+    if length >= context:
+        raise ValueError(f"The prompt has {length} tokens, but the model's context is {context}.")
+    dtype = options.running_dtype(arguments)
+    if arguments.scheme != "float":
+        model = schemes.quantized_model(arguments, folder, dtype)
+    elif is_quantized(folder):
+        raise ValueError(f"{arguments.model} is quantized; --scheme float needs a float model.")
+    else:
+        model = load_model(folder, dtype)
+    options.check_language_model(model, arguments.model)
+    model.to(arguments.device)
+    options.print_size_and_kernels(model)
+    print()
+    torch.manual_seed(arguments.seed)
+    sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
+    streamer = _TimedStreamer(tokenizer)
+    with torch.inference_mode():
+        model.generate(
+            inputs["input_ids"].to(arguments.device),
+            attention_mask=inputs["attention_mask"].to(arguments.device),
+            max_new_tokens=min(arguments.max_new_tokens, context - length),
+            do_sample=bool(sampling),
+            streamer=streamer,
+            **sampling,
+        )
+    print(f"\n{streamer.speed()}")
+
+
+def _encode(tokenizer: Any, prompt: str) -> Any:
+    as_tensors = {"return_tensors": "pt", "return_attention_mask": True}
+    if not tokenizer.chat_template:
+        return tokenizer(prompt, **as_tensors)
+    chat = [{"role": "user", "content": prompt}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return tokenizer(text, add_special_tokens=False, **as_tensors)
+
+
+class _TimedStreamer:
+    """Prints tokens as they come, and notes when the prompt and each of them arrived."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        from transformers import TextStreamer
+
+        self._printer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._times: list[float] = []
+
+    def put(self, ids: torch.Tensor) -> None:
+        self._times.append(time.perf_counter())
+        self._printer.put(ids)
+
+    def end(self) -> None:
+        self._printer.end()
+
+    def speed(self) -> str:
+        prompt, first, *later = self._times
+        rate = len(later) / (later[-1] - first) if later else 1 / (first - prompt)
+        return (
+            f"{len(later) + 1} tokens, {rate:.1f} tokens/s; the first took {first - prompt:.2f} s"
+        )

@@ -1,0 +1,17 @@
+"""Check a model folder, and list each layer's scheme, size and kernel."""
+
+import argparse
+
+from ..checkpoints.loading import load_model
+from ..models import summary
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="FOLDER", help="a folder or a hub name")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    model = load_model(options.open_folder(arguments.folder))
+    print(summary(model))
+    options.print_size_and_kernels(model)

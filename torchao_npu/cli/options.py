@@ -1,0 +1,101 @@
+"""Arguments and printing that several commands share."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..checkpoints.loading import find_folder, load_tokenizer
+from ..checkpoints.staging import check_destination
+from ..extras import require
+from ..models import summary
+from ..tables import format_bytes
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+RUNNING_DTYPE = "float32 on the CPU, elsewhere the checkpoint's own"
+
+
+def at_least(minimum: float, kind: type = int) -> Callable[[str], Any]:
+    def number(text: str) -> Any:
+        if not minimum <= (value := kind(text)) < 2**63:
+            raise argparse.ArgumentTypeError(f"expected a number from {minimum} up, not {text}")
+        return value
+
+    return number
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, dtype_default: str) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("--device", type=_device, default="cpu", help="cpu (default), cuda or npu")
+    parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help=f"default: {dtype_default}")
+
+
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT")
+
+
+def check_output(out: Path, source: Path, overwrite: bool) -> None:
+    """Refuse a bad OUT before any long work starts."""
+    if out.exists() and source.exists() and out.samefile(source):
+        raise FileExistsError(f"{out} is the model that is being read; choose another folder.")
+    if not overwrite and out.is_dir() and any(out.iterdir()):
+        raise FileExistsError(f"{out} is not empty; choose another folder, or pass --overwrite.")
+    check_destination(out, overwrite)
+
+
+def running_dtype(arguments: argparse.Namespace) -> torch.dtype | None:
+    """Most processors are several times slower in 16-bit floats, so the CPU runs in float32."""
+    return DTYPES.get(arguments.dtype, torch.float32 if arguments.device.type == "cpu" else None)
+
+
+def open_folder(name: str) -> Path:
+    transformers = require("transformers", "transformers")
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return find_folder(name)
+
+
+def needed_tokenizer(folder: Path) -> Any:
+    if (tokenizer := load_tokenizer(folder)) is None:
+        raise FileNotFoundError(
+            f"{folder} has no tokenizer; add one with tokenizer.save_pretrained(folder)."
+        )
+    return tokenizer
+
+
+def check_language_model(model: Any, name: str) -> None:
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise ValueError(f"{name} is a {type(model).__name__}; this needs a causal language model.")
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def print_size_and_kernels(model: Any) -> None:
+    layers = summary(model)
+    in_float = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    kernels = sorted({layer.kernel for layer in layers if layer.scheme != "float"})
+    dtype = str(model.dtype).removeprefix("torch.")
+    after = f" -> {format_bytes(layers.total_bytes)} quantized" if kernels else ""
+    print(f"size: {format_bytes(in_float)} in {dtype}{after}")
+    print(f"kernel: {', '.join(kernels) or 'torch (no layer is quantized)'}")
+    for reason in {layer.reason for layer in layers if layer.scheme != "float"} - {""}:
+        print(f"note: {reason}")
+
+
+def _device(name: str) -> torch.device:
+    name = name.lower()
+    if name.startswith("npu"):
+        try:
+            require("torch_npu", "npu")
+        except ImportError as error:
+            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+    try:
+        return torch.zeros(1).to(name).cpu().to(name).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise argparse.ArgumentTypeError(f"this machine has no usable {name!r} device") from None

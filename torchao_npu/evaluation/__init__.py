@@ -1,0 +1,1 @@
+"""Measuring a model: its accuracy on a text, and its back ends."""
