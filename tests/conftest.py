@@ -1,0 +1,33 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from support import CONFIGS, tiny_model, tiny_tokenizer
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=CONFIGS)
+def config(request):
+    return CONFIGS[request.param]
+
+
+@pytest.fixture(scope="session")
+def float_folder(tmp_path_factory):
+    """A tiny float Llama and its tokenizer, saved as a hub model is. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("float-llama")
+    tiny_model(tie_word_embeddings=True).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
