@@ -20,11 +20,17 @@ forced_backend: ContextVar[str | None] = ContextVar("torchao_npu_backend", defau
 
 
 class Backend(Protocol):
-    """What each back-end module offers. `reference.py` documents the functions."""
+    """What each back-end module offers. `reference.py` documents the functions.
+
+    A back end may add:
+    - `simulated() -> bool`: true when its kernels run on CPU tensors, so it may be forced there.
+    - `add_quantize(x, residual, rule, norm)`: `quantize(x + residual, ...)`, and that sum.
+    - `PACKS_CODES = True`: its 4-bit token codes are int32 words of eight, low nibble first.
+    """
 
     def unavailable_reason(self) -> str | None: ...
 
-    def route(self, rule_bits: int, layout: str) -> str: ...
+    def route(self, rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str: ...
 
     def quantize(
         self, x: Tensor, rule: TokenRule, norm: Norm | None = None
@@ -73,12 +79,17 @@ def choose_backend(device: torch.device) -> tuple[Backend, str | None]:
     if forced is None:
         reason = unavailable_reason(device.type)
         return load_backend("reference" if reason else device.type), reason
-    if forced not in ("reference", device.type):
+    backend = load_backend(forced)
+    if forced not in ("reference", device.type) and not is_simulated(backend):
         raise RuntimeError(
             f"The {forced} back end cannot serve a weight on {device}; "
             f"move the model with .to({forced!r})."
         )
-    return load_backend(forced), None
+    return backend, None
+
+
+def is_simulated(backend: Backend) -> bool:
+    return hasattr(backend, "simulated") and backend.simulated()
 
 
 def backend_for(device: torch.device) -> Backend:

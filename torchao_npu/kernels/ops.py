@@ -1,20 +1,25 @@
-"""The two operators that tracers and compilers see. Each forwards to the device's back end."""
+"""The operators that tracers and compilers see. Each forwards to the device's back end."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .backends import backend_for
+from ..layouts import ceil_div
+from ..layouts.nibbles import unpack_nibbles
+from .backends import Backend, backend_for, choose_backend
 from .operands import Norm, PackedWeight, TokenRule
 
 # Library.define costs a third of torch.library.custom_op per call.
 _library = torch.library.Library("torchao_npu", "DEF")
+_NORM_AND_RULE = (
+    "Tensor? norm_weight, Tensor? norm_bias, float norm_eps, int width, int rows, int columns, "
+    "int bits, float clip_ratio, Tensor? shift, Tensor? pre_scale, Tensor? left, Tensor? right, "
+    "Tensor? static_scale, Tensor? static_offset"
+)
+_library.define(f"quantize_tokens(Tensor x, {_NORM_AND_RULE}) -> (Tensor, Tensor)")
 _library.define(
-    "quantize_tokens(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float norm_eps, "
-    "int width, int rows, int columns, int bits, float clip_ratio, Tensor? shift, "
-    "Tensor? pre_scale, Tensor? left, Tensor? right, Tensor? static_scale, "
-    "Tensor? static_offset) -> (Tensor, Tensor)"
+    f"add_quantize_tokens(Tensor x, Tensor residual, {_NORM_AND_RULE}) -> (Tensor, Tensor, Tensor)"
 )
 _library.define(
     "scaled_matmul(Tensor codes, Tensor token_scale, int bits, Tensor? bias, ScalarType dtype, "
@@ -24,8 +29,18 @@ _library.define(
 
 
 def quantize_tokens(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
-    """Tokens (M, width) to int8 codes (M, rows * columns) and float32 scales (M,)."""
+    """Tokens (M, width) to int8 codes (M, rows * columns) and float32 scales (M,).
+
+    On an NPU, 4-bit codes come packed in int32 words, as its operators pass them on.
+    """
     return torch.ops.torchao_npu.quantize_tokens.default(x, *(norm or (None, None, 0.0)), *rule)
+
+
+def add_quantize_tokens(
+    x: Tensor, residual: Tensor, rule: TokenRule, norm: Norm
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`quantize_tokens(x + residual, rule, norm)`, and that sum. The two share shape and dtype."""
+    return torch.ops.torchao_npu.add_quantize_tokens.default(x, residual, *norm, *rule)
 
 
 def scaled_matmul(
@@ -51,14 +66,38 @@ def _quantize(
 
 def _quantize_fake(x: Tensor, gain: Any, bias: Any, eps: float, *rest: Any) -> tuple[Tensor, ...]:
     rule = TokenRule(*rest)
-    codes = x.new_empty((x.shape[0], rule.rows * rule.columns), dtype=torch.int8)
+    width, dtype = rule.rows * rule.columns, torch.int8
+    if rule.bits == 4 and not x.is_meta and _packs_codes(choose_backend(x.device)[0]):
+        width, dtype = ceil_div(width, 8), torch.int32
+    codes = x.new_empty((x.shape[0], width), dtype=dtype)
     return codes, x.new_empty(x.shape[:1], dtype=torch.float32)
+
+
+def _add_quantize(
+    x: Tensor, residual: Tensor, gain: Tensor, bias: Tensor | None, eps: float, *rule: Any
+) -> tuple[Tensor, ...]:
+    backend, operands = backend_for(x.device), (TokenRule(*rule), Norm(gain, bias, eps))
+    if hasattr(backend, "add_quantize"):
+        return backend.add_quantize(x, residual, *operands)
+    total = (x + residual).contiguous()
+    return *backend.quantize(total, *operands), total
+
+
+def _add_quantize_fake(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return *_quantize_fake(x, *rest), x.new_empty(x.shape)
+
+
+def _packs_codes(backend: Backend) -> bool:
+    return getattr(backend, "PACKS_CODES", False)
 
 
 def _matmul(
     codes: Tensor, scale: Tensor, bits: int, bias: Tensor | None, dtype: torch.dtype, *weight: Any
 ) -> Tensor:
-    return backend_for(codes.device).matmul(codes, scale, bits, PackedWeight(*weight), bias, dtype)
+    backend, packed = backend_for(codes.device), PackedWeight(*weight)
+    if codes.dtype == torch.int32 and not _packs_codes(backend):  # quantized on an NPU, then moved
+        codes = unpack_nibbles(codes)[:, : packed.width]
+    return backend.matmul(codes, scale, bits, packed, bias, dtype)
 
 
 def _matmul_fake(
@@ -69,6 +108,7 @@ def _matmul_fake(
 
 for _name, _real, _fake in (
     ("quantize_tokens", _quantize, _quantize_fake),
+    ("add_quantize_tokens", _add_quantize, _add_quantize_fake),
     ("scaled_matmul", _matmul, _matmul_fake),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")

@@ -16,7 +16,8 @@ def unavailable_reason() -> str | None:
     return None
 
 
-def route(rule_bits: int, layout: str) -> str:
+def route(rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str:
+    """A short name for the kernels that run this layer on `dtype` input, for `summary`."""
     return "reference"
 
 

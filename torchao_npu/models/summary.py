@@ -51,7 +51,7 @@ def _describe(name: str, module: nn.Module) -> LayerSummary:
     weight = module.weight
     if isinstance(weight, AffineQuantizedTensor):
         backend, reason = choose_backend(weight.device)
-        kernel = backend.route(weight.spec.activation_bits, weight.spec.layout)
+        kernel = backend.route(weight.token_rule(), weight.packed_weight(), weight.dtype)
         return LayerSummary(name, weight.scheme, weight.nbytes, kernel, reason or "")
     why = (
         "output head" if is_head(name) else "router" if is_router(module, name) else "not selected"

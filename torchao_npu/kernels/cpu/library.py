@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..operands import PackedWeight, TokenRule
+
 _ADVICE = "install GCC or Clang and the Python headers, then reinstall torchao-npu"
 
 
@@ -60,7 +62,7 @@ def require() -> Any:
     return native
 
 
-def route(rule_bits: int, layout: str) -> str:
+def route(rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str:
     """A short name for the kernel in use. Every scheme and layout takes the same path."""
     require()
     return f"cpu-{paths[rank]}" + ("" if threaded else " (single-threaded)")
