@@ -1,6 +1,7 @@
 """4-bit LLM inference for torchao: `quantize_(model, NPUW4A4Config(), filter_fn=skip_head)`."""
 
 from . import quantize  # noqa: F401  (registers the quantize_ handlers)
+from .calibration import calibrate_
 from .checkpoints import save_pretrained
 from .config import MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
 from .kernels import use_backend
@@ -21,6 +22,7 @@ __all__ = [
     "NPUW4A8Config",
     "NPUW8A8Config",
     "QuantizedActivation",
+    "calibrate_",
     "save_pretrained",
     "skip_head",
     "summary",

@@ -133,6 +133,11 @@ def scheme_for(config: BaseConfig, width: int) -> Scheme:
     return Scheme(*config._formats(transform.padded_width if transform else width), transform)
 
 
+def widened(config: BaseConfig) -> BaseConfig:
+    """The W8A8 config with the same rotation."""
+    return NPUW8A8Config(**{f.name: getattr(config, f.name) for f in fields(BaseConfig)})
+
+
 def describe(config: BaseConfig) -> str:
     """The config's name and the options that differ from their defaults. Weights record it."""
     changed = (f for f in fields(config) if getattr(config, f.name) != f.default)

@@ -1,8 +1,9 @@
 """Which modules hold a weight that we can quantize."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 _HEADS = {
@@ -19,11 +20,44 @@ _HEADS = {
 }
 # Inside a block, modules of these names are ordinary layers.
 _TOP_LEVEL_HEADS = {"head", "output"}
+_EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+class Slot(NamedTuple):
+    """Where a model keeps a weight that we can quantize."""
+
+    path: str  # of the module
+    module: nn.Module
+    attribute: str
+
+    @property
+    def key(self) -> str:
+        """As in the state dict."""
+        return f"{self.path}.{self.attribute}".removeprefix(".")
+
+    @property
+    def name(self) -> str:
+        """What reports call it: a layer goes by its module's name."""
+        return self.path if self.attribute == "weight" else self.key
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.module, self.attribute)
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the weight's last two axes read (in, out)."""
+        return is_transposed(self.module) or getattr(self.module, "is_transposed", False) is True
+
+    @property
+    def matrix(self) -> Tensor:
+        """The weight as (out, in) or (experts, out, in)."""
+        return self.weight.detach().mT if self.transposed else self.weight.detach()
 
 
 def skip_head(module: nn.Module, name: str) -> bool:
     """A `filter_fn` for `quantize_`: every layer we can quantize, but output heads and routers."""
-    return is_layer(module) and not is_head(name) and not is_router(module, name)
+    return bool(weight_names(module)) and not is_head(name) and not is_router(module, name)
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -31,6 +65,15 @@ def is_layer(module: nn.Module) -> bool:
     if isinstance(module, NonDynamicallyQuantizableLinear):
         return False
     return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """The module's own weights that we can quantize: a layer's one, or its fused experts'."""
+    if is_layer(module):
+        return ["weight"]
+    if not (hasattr(module, "has_gate") and hasattr(module, "is_transposed")):
+        return []  # transformers sets these on the modules that its experts implementations run
+    return [name for name in _EXPERT_WEIGHTS if isinstance(getattr(module, name, None), Tensor)]
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -49,5 +92,7 @@ def is_router(module: nn.Module, name: str) -> bool:
     return "router" in parts or (narrows and parts[-1] in ("gate", "shared_expert_gate"))
 
 
-def named_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((name, module) for name, module in model.named_modules() if is_layer(module))
+def slots(model: nn.Module) -> Iterator[Slot]:
+    for path, module in model.named_modules():
+        for attribute in weight_names(module):
+            yield Slot(path, module, attribute)

@@ -10,7 +10,7 @@ from torchao.utils import TorchAOBaseTensor
 
 from .config import CONFIGS, BaseConfig, describe, scheme_for
 from .kernels import FLOAT_DTYPES
-from .layers import is_layer, is_transposed
+from .layers import Slot, is_layer, weight_names
 from .layouts import has_values
 from .tensor import AffineQuantizedTensor
 from .tensor.rounding import round_weight
@@ -57,9 +57,11 @@ def quantize_weight(
     )
 
 
-def needs_quantizing(module: nn.Module, config: BaseConfig, parameter_name: str = "weight") -> bool:
+def needs_quantizing(slot: Slot, config: BaseConfig) -> bool:
     """False if there is nothing to do. If it cannot be done, a ValueError gives the cause."""
-    weight = getattr(module, parameter_name, None)
+    weight = getattr(slot.module, slot.attribute, None)
+    if hasattr(weight, "device_mesh"):
+        raise ValueError("it is already sharded; quantize first and shard second")
     if isinstance(weight, AffineQuantizedTensor):
         if weight.spec.config == describe(config):
             return False
@@ -67,11 +69,13 @@ def needs_quantizing(module: nn.Module, config: BaseConfig, parameter_name: str 
             f"it is already quantized by {weight.spec.config or weight.scheme}; "
             "start from the float model"
         )
-    if parameter_name != "weight" and isinstance(weight, Tensor) and weight.dim() < 2:
-        return False  # a regex of FqnToConfig matches biases too
-    if parameter_name != "weight" or not is_layer(module):
+    if slot.attribute not in weight_names(slot.module):
+        if slot.attribute.endswith("bias"):
+            return False  # a regex of FqnToConfig matches biases too
+        if slot.attribute != "weight" and isinstance(weight, Tensor) and weight.dim() < 2:
+            return False
         raise ValueError(
-            "only the weights of Linear and Conv1D layers are supported; "
+            "only the weights of Linear and Conv1D layers and of fused experts are supported; "
             "select layers with filter_fn=torchao_npu.skip_head"
         )
     if isinstance(weight, TorchAOBaseTensor):
@@ -80,9 +84,7 @@ def needs_quantizing(module: nn.Module, config: BaseConfig, parameter_name: str 
         )
     if not isinstance(weight, nn.Parameter) or nn.parameter.is_lazy(weight):
         raise ValueError("it is lazy or parametrized; make it a plain Parameter first")
-    if hasattr(weight, "device_mesh"):
-        raise ValueError("it is already sharded; quantize first and shard second")
-    if weight.dim() != 2 or weight.numel() == 0:
+    if weight.dim() != (2 if is_layer(slot.module) else 3) or weight.numel() == 0:
         raise ValueError(f"its shape is {tuple(weight.shape)}, not that of a non-empty matrix")
     if weight.dtype not in FLOAT_DTYPES:
         raise ValueError(f"it is {weight.dtype}; convert it to float32, bfloat16 or float16")
@@ -91,10 +93,10 @@ def needs_quantizing(module: nn.Module, config: BaseConfig, parameter_name: str 
     return True
 
 
-def install_weight(module: nn.Module, weight: AffineQuantizedTensor) -> None:
-    module.weight = nn.Parameter(weight, requires_grad=False)
-    if isinstance(module, nn.Linear):
-        module.extra_repr = partial(_linear_repr, module)  # type: ignore[method-assign]
+def install_weight(slot: Slot, weight: Tensor) -> None:
+    setattr(slot.module, slot.attribute, nn.Parameter(weight, requires_grad=False))
+    if isinstance(slot.module, nn.Linear) and isinstance(weight, AffineQuantizedTensor):
+        slot.module.extra_repr = partial(_linear_repr, slot.module)  # type: ignore[method-assign]
 
 
 def _linear_repr(module: nn.Linear) -> str:
@@ -109,14 +111,18 @@ def _quantize_module(
             "static=True needs data to fix its input scales; "
             "call torchao_npu.calibrate_(model, config, batches) instead of quantize_."
         )
-    try:
-        if needs_quantizing(module, config, parameter_name):
-            weight = module.get_parameter(parameter_name)
-            install_weight(module, quantize_weight(weight, config, is_transposed(module)))
-    except ValueError as error:
-        name = ".".join(filter(None, (_module_name(module), parameter_name)))
-        kind = f"{type(module).__name__}({module.extra_repr()})"
-        raise ValueError(f"Cannot quantize {name} of {kind}: {error}.") from None
+    whole_module = weight_names(module) if parameter_name == "weight" else []
+    done = []
+    for slot in (Slot("", module, name) for name in whole_module or [parameter_name]):
+        try:
+            if needs_quantizing(slot, config):
+                done.append((slot, quantize_weight(slot.weight, config, slot.transposed)))
+        except ValueError as error:
+            key = slot._replace(path=_module_name(module)).key
+            kind = f"{type(module).__name__}({module.extra_repr()})"
+            raise ValueError(f"Cannot quantize {key} of {kind}: {error}.") from None
+    for slot, weight in done:
+        install_weight(slot, weight)
     return module
 
 

@@ -8,7 +8,7 @@ import torch
 from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 
 from ..extras import require
-from ..layers import is_transposed, named_layers
+from ..layers import slots
 from ..tensor import AffineQuantizedTensor
 from .shards import Shards, read_json
 
@@ -79,11 +79,11 @@ def load_model(folder: Path, dtype: torch.dtype | None = None) -> Any:
         _raise_for_damaged_weight(shards)  # transformers does not say which one, or why
         raise
     mismatched = {name for name, *_ in report["mismatched_keys"]}
-    for name, layer in named_layers(model):
-        if isinstance(layer.weight, AffineQuantizedTensor):
-            layer.to(model.config.dtype)  # transformers keeps the dtype that it was saved with
-            if layer.weight.shape != _declared_shape(layer):
-                mismatched.add(f"{name}.weight")
+    for slot, declared in zip(slots(model), slots(empty_model(config)), strict=True):
+        if isinstance(slot.weight, AffineQuantizedTensor):
+            slot.module.to(model.config.dtype)  # transformers keeps the dtype it was saved with
+            if slot.weight.shape != declared.weight.shape:
+                mismatched.add(slot.key)
     if report["missing_keys"]:
         raise ValueError(f"{folder} lacks {min(report['missing_keys'])}; copy the folder again.")
     if mismatched:
@@ -91,8 +91,12 @@ def load_model(folder: Path, dtype: torch.dtype | None = None) -> Any:
     return model
 
 
-def _declared_shape(layer: Any) -> tuple[int, int]:
-    return (layer.nx, layer.nf) if is_transposed(layer) else (layer.out_features, layer.in_features)
+def empty_model(config: Any, dtype: torch.dtype | None = None) -> Any:
+    """The float model with its parameters on the meta device."""
+    with require("accelerate", "transformers").init_empty_weights(include_buffers=False):
+        model = model_class(config)._from_config(config, dtype=dtype)
+    model.tie_weights()
+    return model.eval()
 
 
 def _raise_for_damaged_weight(shards: Shards) -> None:

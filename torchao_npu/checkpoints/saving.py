@@ -11,7 +11,7 @@ from torchao.quantization import FqnToConfig
 
 from ..config import config_of
 from ..extras import require
-from ..layers import named_layers
+from ..layers import slots
 from ..tensor import AffineQuantizedTensor
 from .staging import staged_folder
 
@@ -48,7 +48,7 @@ def _marked_as_quantized(model: Any) -> Iterator[None]:
     from transformers import TorchAoConfig
     from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
 
-    weights = {name: layer.weight for name, layer in named_layers(model)}
+    weights = {slot.name: slot.weight for slot in slots(model)}
     configs = OrderedDict(
         (name, config_of(weight))
         for name, weight in weights.items()

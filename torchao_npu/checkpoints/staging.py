@@ -48,6 +48,8 @@ def staged_folder(folder: str | os.PathLike[str], overwrite: bool = False) -> It
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
         yield new
+        for path in new.glob("*.safetensors"):  # written as private, whatever the umask says
+            path.chmod(new.stat().st_mode & 0o666)
         if folder.exists():
             old.mkdir()
             _swap_files(folder, new, old)

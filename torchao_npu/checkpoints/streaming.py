@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..extras import require
-from ..layers import named_layers, skip_head
+from ..layers import skip_head, slots
 from ..tensor import AffineQuantizedTensor
-from .loading import is_quantized, load_config, load_model, model_class
+from .loading import empty_model, is_quantized, load_config, load_model
 from .shards import Shards
 
 
@@ -18,31 +18,29 @@ class StreamedModel:
     """`model`, with the weights that `skip_head` selects on the meta device until `load`."""
 
     def __init__(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        self._keys: dict[nn.Module, str] = {}
+        self._keys: dict[tuple[nn.Module, str], str] = {}
         self._shards = Shards(folder)
         model = None if is_quantized(folder) else self._open(folder, dtype)
         self.model: Any = load_model(folder, dtype) if model is None else model
 
     def load(self, module: nn.Module) -> None:
         """Read the weights under `module` that are still on the meta device."""
-        for layer in module.modules():
-            if layer in self._keys and layer.get_parameter("weight").is_meta:
-                _fill(layer, "weight", self._shards.read(self._keys[layer]))
+        for slot in slots(module):
+            if slot[1:] in self._keys and slot.weight.is_meta:
+                _fill(*slot[1:], self._shards.read(self._keys[slot[1:]]))
 
     def release(self, module: nn.Module) -> None:
         """Free the weights under `module` that `load` read and that are still in float."""
-        for layer in module.modules():
-            if layer in self._keys and not isinstance(layer.weight, AffineQuantizedTensor):
-                _fill(layer, "weight", layer.get_parameter("weight").to("meta"))
+        for slot in slots(module):
+            if slot[1:] in self._keys and not isinstance(slot.weight, AffineQuantizedTensor):
+                _fill(*slot[1:], slot.weight.to("meta"))
 
     def _open(self, folder: Path, dtype: torch.dtype | None) -> Any:
         """None if the files do not hold the model's tensors as they are."""
         config, shards = load_config(folder), self._shards
         if not shards.files:
             return _cannot_stream(folder)
-        with require("accelerate", "transformers").init_empty_weights(include_buffers=False):
-            model = model_class(config)._from_config(config, dtype=dtype or self._dtype(config))
-        model.tie_weights()
+        model = empty_model(config, dtype or self._dtype(config))
         keys = {}
         for name, tensor in model.state_dict().items():
             # Some checkpoints, such as GPT-2's, were saved from the model without its head.
@@ -51,12 +49,10 @@ class StreamedModel:
                     keys[name] = key
         if any(name not in keys for name, _ in model.named_parameters()):
             return _cannot_stream(folder)
-        lazy = {
-            f"{name}.weight": layer for name, layer in named_layers(model) if skip_head(layer, name)
-        }
+        lazy = {slot.key: slot[1:] for slot in slots(model) if skip_head(slot.module, slot.path)}
         if not lazy.keys() <= keys.keys():
             return _cannot_stream(folder)
-        self._keys = {layer: keys[name] for name, layer in lazy.items()}
+        self._keys = {place: keys[name] for name, place in lazy.items()}
         for name in keys.keys() - lazy.keys():
             owner, _, attribute = name.rpartition(".")
             _fill(model.get_submodule(owner), attribute, shards.read(keys[name]))
@@ -64,7 +60,7 @@ class StreamedModel:
         if (folder / "generation_config.json").exists():
             transformers = require("transformers", "transformers")
             model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        return model.eval()
+        return model
 
     def _dtype(self, config: Any) -> torch.dtype:
         if config.dtype is not None:

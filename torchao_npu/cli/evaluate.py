@@ -5,11 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from ..checkpoints.loading import load_config, load_model
 from ..evaluation.perplexity import evaluate
 from ..evaluation.text import read_windows
+from ..progress import progress
 from . import options
 
 _LINES = {
@@ -43,8 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.reference:
         reference = _load(options.open_folder(arguments.reference), arguments)
     model = _load(folder, arguments)
-    progress = tqdm(windows, desc="Evaluating", unit="window", leave=False)
-    scores = evaluate(model, progress, reference) | {"windows": len(windows)}
+    scores = evaluate(model, progress(windows, "Evaluating", "window"), reference)
+    scores["windows"] = len(windows)
     if arguments.json:
         print(json.dumps(scores))
     else:

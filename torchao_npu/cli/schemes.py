@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torchao.quantization import FqnToConfig, quantize_
-from tqdm import tqdm
 
 from ..checkpoints.loading import is_quantized
 from ..checkpoints.streaming import StreamedModel
 from ..config import BaseConfig, MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
 from ..evaluation.text import read_windows
-from ..layers import named_layers, skip_head
+from ..layers import skip_head, slots
+from ..progress import progress
 from .options import at_least, context_length, needed_tokenizer
 
 SCHEMES: dict[str, Callable[..., BaseConfig]] = {
@@ -85,7 +85,7 @@ def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dt
     if arguments.calibration or arguments.effort or arguments.average_bits:
         _calibrate(arguments, folder, source, configs)
     else:
-        for name, config in tqdm(configs.items(), desc="Quantizing", unit="layer", leave=False):
+        for name, config in progress(configs.items(), "Quantizing", "layer"):
             layer = model.get_submodule(name)
             source.load(layer)
             layer.to(arguments.device)
@@ -108,9 +108,6 @@ def _calibrate(
         window = min(_CALIBRATION_WINDOW, context_length(source.model.config))
         path, count = Path(arguments.calibration), arguments.calibration_windows
         batches = read_windows(path, needed_tokenizer(folder), window, count).split(1)
-    for name, layer in named_layers(source.model):
-        if name not in configs:
-            source.load(layer)
     calibrate_streamed(
         source.model,
         FqnToConfig(configs),
@@ -126,7 +123,7 @@ def _calibrate(
 
 
 def _layer_configs(arguments: argparse.Namespace, model: Any) -> OrderedDict[str, BaseConfig]:
-    names = [name for name, layer in named_layers(model) if skip_head(layer, name)]
+    names = [slot.path for slot in slots(model) if skip_head(slot.module, slot.path)]
     schemes: dict[str, str | None] = dict.fromkeys(names, arguments.scheme or "w4a4")
     for pattern, scheme in [*(arguments.layer or ()), *((p, None) for p in arguments.skip or ())]:
         if not (matched := list(filter(pattern.search, names))):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from ..kernels import choose_backend
-from ..layers import is_head, is_router, named_layers
+from ..layers import Slot, is_head, is_router, slots
 from ..tables import format_bytes, format_table
 from ..tensor import AffineQuantizedTensor
 
@@ -39,7 +39,7 @@ class Summary(list[LayerSummary]):
 
 def summary(model: nn.Module) -> Summary:
     """Each linear layer's name, scheme, bytes and kernel, and the reason for any slow path."""
-    result = Summary(_describe(name, module) for name, module in named_layers(model))
+    result = Summary(map(_describe, slots(model)))
     for parameter in model.parameters():
         result.total_bytes += parameter.nbytes
         if not isinstance(parameter, AffineQuantizedTensor):
@@ -47,8 +47,8 @@ def summary(model: nn.Module) -> Summary:
     return result
 
 
-def _describe(name: str, module: nn.Module) -> LayerSummary:
-    weight = module.weight
+def _describe(slot: Slot) -> LayerSummary:
+    name, module, weight = slot.name, slot.module, slot.weight
     if isinstance(weight, AffineQuantizedTensor):
         backend, reason = choose_backend(weight.device)
         kernel = backend.route(weight.token_rule(), weight.packed_weight(), weight.dtype)
@@ -56,4 +56,4 @@ def _describe(name: str, module: nn.Module) -> LayerSummary:
     why = (
         "output head" if is_head(name) else "router" if is_router(module, name) else "not selected"
     )
-    return LayerSummary(name, "float", weight.nbytes, "torch", why)  # type: ignore[arg-type]
+    return LayerSummary(name, "float", weight.nbytes, "torch", why)

@@ -25,7 +25,7 @@ def _copy(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     if target.spec.fingerprint == source.spec.fingerprint and targets.keys() == sources.keys():
         for name, tensor in targets.items():
             tensor.copy_(sources[name])
-    elif isinstance(target, torch.nn.Parameter):
+    elif getattr(target, "_is_param", False):
         # A whole parameter may take on another transform, such as a calibrated one. Its old
         # views keep the old tensors, and so stay consistent.
         _adopt(target, source._apply_fn_to_data(lambda t: t.to(target.device, copy=True)))

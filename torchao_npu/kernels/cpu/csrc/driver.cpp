@@ -79,8 +79,8 @@ Status multiply(const Context& context, const Product& product) {
   // A unit of work is a band of rows by a batch of tokens; neighbours share their tokens.
   const int64_t band = is_marlin(product.weight.layout) ? kBlockRows : 16, bands = ceil_div(rows, band);
   const int64_t batch = kBlockLines / product.tokens.parts, units = bands * ceil_div(tokens, batch);
-  // One token reads Marlin tiles fastest across several blocks.
-  const int64_t preferred = tokens == 1 && band == kBlockRows ? 8 : kBlockRows / band;
+  // A few tokens are bound by memory, which delivers long runs of rows fastest.
+  const int64_t preferred = (tokens <= 4 ? 1024 : kBlockRows) / band;
   const int64_t shortest = std::min(preferred, ceil_div(units, threads));
   share(context, threads, units, shortest, [&](Range range, int thread) {
     for (int64_t unit = range.begin; unit < range.end;) {

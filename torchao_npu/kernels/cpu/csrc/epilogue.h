@@ -21,8 +21,9 @@ void read_scales(const Weight& weight, int64_t first, int64_t count, float* scal
   }
 }
 
-// sums[line][row] covers at most kBlockRows rows, and has `parts` lines for each token.
-void write_outputs(const Product& product, Range tokens, Range rows, const uint32_t* sums, int parts) {
+// For at most kBlockRows rows. `sums` has `parts` lines for each token, `stride` apart.
+__attribute__((noinline)) void write_outputs(const Product& product, Range tokens, Range rows,
+                                             const uint32_t* sums, int64_t stride, int parts) {
   const Weight weight = product.weight;
   const Output output = product.output;
   const int64_t count = rows.end - rows.begin;
@@ -31,13 +32,13 @@ void write_outputs(const Product& product, Range tokens, Range rows, const uint3
   if (output.dtype != Dtype::int32) read_scales(weight, rows.begin, count, scales);
   if (output.bias) read_floats(output.bias, output.bias_dtype, rows.begin, count, biases);
 
-  for (int64_t token = tokens.begin; token < tokens.end; ++token, sums += parts * kBlockRows) {
+  for (int64_t token = tokens.begin; token < tokens.end; ++token, sums += parts * stride) {
     const int64_t first = token * weight.out_features + rows.begin;
     const uint32_t excess = offset * uint32_t(product.tokens.totals[token]);
     uint32_t exact[kBlockRows];
     for (int64_t r = 0; r < count; ++r) exact[r] = sums[r] - excess;
     if (parts == 2) {
-      for (int64_t r = 0; r < count; ++r) exact[r] += 16 * sums[kBlockRows + r];
+      for (int64_t r = 0; r < count; ++r) exact[r] += 16 * sums[stride + r];
     }
     if (weight.quant_bias) {
       for (int64_t r = 0; r < count; ++r) exact[r] += read<uint32_t>(weight.quant_bias, rows.begin + r);

@@ -28,7 +28,7 @@ void multiply_marlin_token(const Product& product, int64_t token, Range rows, Sc
         store(scratch.sums + r, lane_totals(lanes[0], lanes[1], lanes[2], lanes[3]));
       }
       write_outputs(product, {token, token + 1}, {row, smaller(row + kBlockRows, rows.end)},
-                    scratch.sums, 1);
+                    scratch.sums, kBlockRows, 1);
     }
   }
 }
@@ -43,7 +43,7 @@ void add_columns(const Product& product, Range tokens, Range rows, Range columns
   block.lines = product.tokens.lines + tokens.begin * parts * block.line_stride + columns.begin;
   block.line_count = (tokens.end - tokens.begin) * parts;
   block.burst = steps_per_burst(weight.layout, product.tokens.bits);
-  block.cold = !is_marlin(weight.layout);
+  block.sums = scratch.sums;
   if (is_marlin(weight.layout)) {
     const auto decode = weight.layout == Layout::marlin ? decode_panel<false> : decode_panel<true>;
     decode(weight, rows.begin / kBlockRows, {columns.begin / kGroup, ceil_div(columns.end, kGroup)},
@@ -51,15 +51,15 @@ void add_columns(const Product& product, Range tokens, Range rows, Range columns
     block.weights = scratch.panel;
     block.row_stride = kPanelStride;
     block.row_bytes = round_up(width, kStep);
-    return multiply_block<ByteRows<0>>(block, scratch.sums);
+    return multiply_block<ByteRows<0>>(block);
   }
   const int per_byte = weight.layout == Layout::int4pack ? 2 : 1;
   block.weights = static_cast<const uint8_t*>(weight.qdata) + rows.begin * weight.row_bytes +
                   columns.begin / per_byte;
   block.row_stride = weight.row_bytes;
   block.row_bytes = ceil_div(width, per_byte);
-  if (per_byte == 2) return multiply_block<NibbleRows>(block, scratch.sums);
-  multiply_block<ByteRows<kByteOffset>>(block, scratch.sums);
+  if (per_byte == 2) return multiply_block<NibbleRows>(block);
+  multiply_block<ByteRows<kByteOffset>>(block);
 }
 
 void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch) {
@@ -68,15 +68,21 @@ void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch
   if (is_marlin(product.weight.layout) && count == 1) {
     return multiply_marlin_token(product, tokens.begin, rows, scratch);
   }
-  // A single token's lines fit the cache at any width, and whole rows stream better.
-  const int64_t span = count == 1 ? width : kBlockColumns;
-  for (int64_t row = rows.begin; row < rows.end; row += kBlockRows) {
-    const Range block_rows = {row, smaller(row + kBlockRows, rows.end)};
-    std::memset(scratch.sums, 0, count * parts * kBlockRows * sizeof scratch.sums[0]);
+  // One tile of lines meets each weight once, so there is nothing to keep in cache: long blocks
+  // of whole rows stream best.
+  const bool streams = count * parts <= 4 && !is_marlin(product.weight.layout);
+  const int64_t height = streams ? kBlockRows * kBlockLines / 4 : kBlockRows;
+  const int64_t span = streams ? width : kBlockColumns;
+  for (int64_t first = rows.begin; first < rows.end; first += height) {
+    const int64_t end = smaller(first + height, rows.end);
+    std::memset(scratch.sums, 0, count * parts * (end - first) * sizeof scratch.sums[0]);
     for (int64_t column = 0; column < width; column += span) {
-      add_columns(product, tokens, block_rows, {column, smaller(column + span, width)}, scratch);
+      add_columns(product, tokens, {first, end}, {column, smaller(column + span, width)}, scratch);
     }
-    write_outputs(product, tokens, block_rows, scratch.sums, parts);
+    for (int64_t row = first; row < end; row += kBlockRows) {
+      write_outputs(product, tokens, {row, smaller(row + kBlockRows, end)},
+                    scratch.sums + (row - first), end - first, parts);
+    }
   }
 }
 

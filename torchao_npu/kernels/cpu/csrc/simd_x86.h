@@ -48,12 +48,7 @@ TN_INLINE Sums widen(Partial sums) { return sums; }
 #else
 using Partial = Shorts;
 TN_INLINE Partial dot(Partial sums, Bytes weights, Bytes codes) {
-  sums += Partial(TN_X86(maddubs_epi16)(Register(weights), Register(codes)));
-#ifndef TN_INTRINSICS_HEADER
-  // Left free to regroup these additions, GCC keeps every product alive and spills the tile.
-  asm("" : "+v"(sums));
-#endif
-  return sums;
+  return in_register(sums + Partial(TN_X86(maddubs_epi16)(Register(weights), Register(codes))));
 }
 TN_INLINE Sums widen(Partial sums) {
   return Sums(TN_X86(madd_epi16)(Register(sums), TN_X86(set1_epi16)(1)));

@@ -7,6 +7,8 @@
 namespace tn {
 namespace {
 
+constexpr int64_t kPrefetchBytes = 512;
+
 // The ways a row holds one step of kStep columns, and how it becomes operands of dot().
 struct NibbleRows {
   static constexpr int kStepBytes = kVector;
@@ -28,90 +30,114 @@ struct ByteRows {
   }
 };
 
-// Up to kBlockRows rows by kBlockColumns columns of weights, and the lines that meet them.
+// Some rows and columns of a weight, the lines that meet them, and where their products go.
 struct Block {
   const uint8_t* weights;
   int64_t rows, row_stride, row_bytes;
   const int8_t* lines;
   int64_t line_count, line_stride;
-  int64_t burst;  // steps that a Partial can take without overflow
-  bool cold;      // the weights come from memory, and are worth prefetching
+  uint32_t* sums;  // (line_count, rows)
+  int burst;       // steps that a Partial can take without overflow
 };
 
-// An int16 lane gains two products a dot() and two dots a step, and holds 32767. A weight is at
-// most 15 or 255 once offset; a code is at most 8 against a byte weight, since it is split.
-inline int64_t steps_per_burst(Layout layout, int bits) {
-  if (!kNarrowSums) return kBlockColumns / kStep;
-  const int largest_product = has_byte_weights(layout) ? 255 * 8 : bits == 4 ? 15 * 8 : 15 * 128;
-  return 32767 / (4 * largest_product);
+// An int16 lane holds 32767 and gains four products a step. A weight is at most 15 or 255 once
+// offset; against a byte weight a code is at most 8, since it is split.
+constexpr int kLongBurst = 32767 / (4 * 15 * 8), kShortBurst = 32767 / (4 * 255 * 8);
+static_assert(kShortBurst == 32767 / (4 * 15 * 128));
+
+inline int steps_per_burst(Layout layout, int bits) {
+  if (!kNarrowSums) return 1 << 30;
+  return bits == 4 && !has_byte_weights(layout) ? kLongBurst : kShortBurst;
 }
 
-template <int Rows, int Lines>
-TN_INLINE void add_step(Partial (&partial)[Lines][Rows], int row, Pair weights,
-                        const int8_t* codes, int64_t line_stride) {
-  TN_UNROLL for (int l = 0; l < Lines; ++l) {
-    Partial& sums = partial[l][row];
-    sums = dot(sums, weights.low, load<Bytes>(codes + l * line_stride));
-    sums = dot(sums, weights.high, load<Bytes>(codes + l * line_stride + kVector));
-  }
-}
-
-// Adds the products of Lines lines with every row of the block to sums[line][row].
 template <class Format, int Rows, int Lines>
-__attribute__((noinline)) void multiply_lines(const Block block, const int8_t* lines,
-                                              uint32_t* sums) {
-  constexpr int64_t kPrefetchBytes = 4096;
-  const int64_t steps = block.row_bytes / Format::kStepBytes;
-  const int64_t tail_bytes = block.row_bytes % Format::kStepBytes;
-  const int64_t ahead =
-      block.cold ? round_up(ceil_div(kPrefetchBytes, block.row_bytes), Rows) * block.row_stride : 0;
-  for (int64_t first = 0; first < block.rows; first += Rows) {
-    const uint8_t* row[Rows];
+struct Tile {
+  const uint8_t* row[Rows];
+  const int8_t* line[Lines];
+
+  using Partials = Partial[Lines * Rows];
+
+  // A step of which only `bytes` bytes belong to the rows, if that is not zero.
+  TN_INLINE void add_step(Partials& partials, int64_t step, int64_t bytes = 0) const {
+    Pair weights[Rows];
     TN_UNROLL for (int r = 0; r < Rows; ++r) {
-      row[r] = block.weights + smaller(first + r, block.rows - 1) * block.row_stride;
+      const uint8_t* packed = row[r] + step * Format::kStepBytes;
+      TN_UNROLL for (int i = 0; i < Format::kStepBytes; i += 64) prefetch(packed, kPrefetchBytes + i);
+      weights[r] = bytes ? Format::unpack_first(packed, bytes) : Format::unpack(packed);
+    }
+    TN_UNROLL for (int half = 0; half < 2; ++half) {
+      TN_UNROLL for (int l = 0; l < Lines; ++l) {
+        const Bytes codes = in_register(load<Bytes>(line[l] + step * kStep + half * kVector));
+        TN_UNROLL for (int r = 0; r < Rows; ++r) {
+          Partial& sums = partials[l * Rows + r];
+          sums = dot(sums, half ? weights[r].high : weights[r].low, codes);
+        }
+      }
+    }
+  }
+
+  static TN_INLINE void flush(const Partials& partials, Sums* wide) {
+    TN_UNROLL for (int i = 0; i < Lines * Rows; ++i) wide[i] += widen(partials[i]);
+  }
+
+  TN_INLINE void add_rows(Sums* wide, int64_t row_bytes, int burst) const {
+    const int64_t steps = row_bytes / Format::kStepBytes;
+    int64_t step = 0;
+    if (kNarrowSums && burst == kShortBurst) {
+      for (; step + kShortBurst <= steps; step += kShortBurst) {
+        Partials partials = {};
+        TN_UNROLL for (int i = 0; i < kShortBurst; ++i) add_step(partials, step + i);
+        flush(partials, wide);
+      }
+    }
+    while (step < steps) {
+      Partials partials = {};
+      const int64_t end = smaller(step + burst, steps);
+      do add_step(partials, step);
+      while (++step < end);
+      flush(partials, wide);
+    }
+    if (const int64_t bytes = row_bytes % Format::kStepBytes) {
+      Partials partials = {};
+      add_step(partials, steps, bytes);
+      flush(partials, wide);
+    }
+  }
+};
+
+// Adds the products of Lines lines with every row of the block to its sums.
+template <class Format, int Rows, int Lines>
+__attribute__((noinline)) void multiply_lines(const Block block, int64_t first_line) {
+  Tile<Format, Rows, Lines> tile;
+  TN_UNROLL for (int l = 0; l < Lines; ++l) {
+    tile.line[l] = block.lines + (first_line + l) * block.line_stride;
+  }
+  uint32_t* sums = block.sums + first_line * block.rows;
+  // The tile's rows lie far apart, so that each is one long stream through memory. Hardware
+  // prefetchers follow those much better than neighbouring rows, which end after a page or less.
+  const int64_t spacing = ceil_div(block.rows, Rows);
+  for (int64_t first = 0; first < spacing; ++first) {
+    TN_UNROLL for (int r = 0; r < Rows; ++r) {
+      tile.row[r] = block.weights + smaller(first + r * spacing, block.rows - 1) * block.row_stride;
     }
     Sums wide[Lines * Rows] = {};
-    for (int64_t step = 0; step < steps;) {
-      Partial partial[Lines][Rows] = {};
-      const int64_t end = smaller(step + block.burst, steps);
-      do {
-        TN_UNROLL for (int r = 0; r < Rows; ++r) {
-          const uint8_t* weights = row[r] + step * Format::kStepBytes;
-          TN_UNROLL for (int i = 0; i < Format::kStepBytes; i += 64) prefetch(weights, ahead + i);
-          add_step(partial, r, Format::unpack(weights), lines + step * kStep, block.line_stride);
-        }
-      } while (++step < end);
-      TN_UNROLL for (int i = 0; i < Lines * Rows; ++i) wide[i] += widen(partial[i / Rows][i % Rows]);
-    }
-    if (tail_bytes) {
-      Partial partial[Lines][Rows] = {};
-      TN_UNROLL for (int r = 0; r < Rows; ++r) {
-        const Pair weights = Format::unpack_first(row[r] + steps * Format::kStepBytes, tail_bytes);
-        add_step(partial, r, weights, lines + steps * kStep, block.line_stride);
-      }
-      TN_UNROLL for (int i = 0; i < Lines * Rows; ++i) wide[i] += widen(partial[i / Rows][i % Rows]);
-    }
+    tile.add_rows(wide, block.row_bytes, block.burst);
     TN_UNROLL for (int i = 0; i < Lines * Rows; i += 4) {
       const FourSums totals = lane_totals(wide[i], wide[i + 1], wide[i + 2], wide[i + 3]);
       TN_UNROLL for (int j = 0; j < 4; ++j) {
-        sums[(i + j) / Rows * kBlockRows + first + (i + j) % Rows] += totals[j];
+        const int64_t row = first + (i + j) % Rows * spacing;
+        if (row < block.rows) sums[(i + j) / Rows * block.rows + row] += totals[j];
       }
     }
   }
 }
 
-// Adds the block's products to sums[line][row], whose lines are kBlockRows apart.
 template <class Format>
-void multiply_block(Block block, uint32_t* sums) {
-  for (int64_t line = 0; line < block.line_count; block.cold = false) {
-    const int64_t left = block.line_count - line, count = left >= 4 ? 4 : smaller(left, 2);
-    const int8_t* lines = block.lines + line * block.line_stride;
-    uint32_t* line_sums = sums + line * kBlockRows;
-    if (count == 4) multiply_lines<Format, kTileRows, 4>(block, lines, line_sums);
-    if (count == 2) multiply_lines<Format, 4, 2>(block, lines, line_sums);
-    if (count == 1) multiply_lines<Format, 4, 1>(block, lines, line_sums);
-    line += count;
-  }
+void multiply_block(const Block& block) {
+  int64_t line = 0;
+  for (; line + 4 <= block.line_count; line += 4) multiply_lines<Format, kTileRows, 4>(block, line);
+  for (; line + 2 <= block.line_count; line += 2) multiply_lines<Format, 4, 2>(block, line);
+  if (line < block.line_count) multiply_lines<Format, 4, 1>(block, line);
 }
 
 }  // namespace

@@ -48,6 +48,16 @@ TN_INLINE void store(void* address, Vector value) {
   *static_cast<Unaligned*>(address) = value;
 }
 
+// Makes the compiler hold a value here and now. Otherwise GCC loads it again for each use, or
+// regroups a chain of additions until all its terms are alive at once and spill.
+template <class Vector>
+TN_INLINE Vector in_register(Vector value) {
+#if defined(__x86_64__) && !defined(TN_INTRINSICS_HEADER)
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 TN_INLINE Pair nibbles(Bytes packed) { return {packed & 15, Bytes(Shorts(packed) >> 4) & 15}; }
 
 // Flipping its top bit turns a two's-complement nibble into code + 8.

@@ -1,0 +1,79 @@
+"""Calibrating one block."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+
+from ..config import widened
+from ..layers import Slot
+from ..tensor import AffineQuantizedTensor
+from . import ranks
+from .inputs import InputFitter
+from .recipe import InputFit, Recipe
+from .report import LayerReport
+from .statistics import token_weights
+from .structure import Group
+from .weights import Solved, solve_group
+from .workbench import Workbench
+
+# An input that cannot be rotated online keeps 4 bits if its squared error grows by less.
+_TOLERATED_GROWTH = 1.5
+
+
+def calibrate_block(bench: Workbench, recipes: dict[Slot, Recipe]) -> dict[Group, list[Solved]]:
+    """Solve each group that the data reaches, and put its weights into `bench.rounded`."""
+    solved = {}
+    for group in bench.groups:
+        fitter = InputFitter(bench, group)
+        if fitter.reached:
+            recipe, fit = fit_input(fitter, recipes[group.slots[0]])
+            del fitter  # its statistics are large
+            solved[group] = solve_group(bench, group, recipe, fit)
+            bench.install({layer.slot: layer.weight() for layer in solved[group]})
+    return solved
+
+
+def fit_input(fitter: InputFitter, recipe: Recipe) -> tuple[Recipe, InputFit]:
+    fit = fitter.fit(recipe)
+    if recipe.widen_if_uneven:
+        rotated = replace(recipe, config=replace(recipe.config, rotation="kronecker"))
+        if fitter.score(fit) > _TOLERATED_GROWTH * fitter.score(fitter.fit(rotated)):
+            note = "8 bits: its input is too uneven without an online transform"
+            recipe = replace(recipe, config=widened(recipe.config), note=note)
+            fit = fitter.fit(recipe)
+    return recipe, fit
+
+
+def measure(bench: Workbench, group: Group, layer: Solved) -> LayerReport:
+    """The layer's error on the integer kernels, and its input's channels."""
+    weight = bench.inside(bench.rounded, layer.slot).matrix
+    assert isinstance(weight, AffineQuantizedTensor)
+    exact, fit = bench.matrix(layer.slot), layer.fit
+    sums = exact.new_zeros(2)
+    before, after = (
+        exact.new_zeros(fit.transform.width),
+        exact.new_zeros(fit.transform.padded_width),
+    )
+    for scored in (True, False):
+        for sample in (s for s in bench.samples if s.batch.scored == scored):
+            for x, expert, _ in bench.exact_inputs(group, sample):
+                weights, wanted = token_weights(x), F.linear(x, exact[expert])
+                found = F.linear(x, weight[expert] if weight.dim() == 3 else weight)
+                sums += (torch.stack((found - wanted, wanted)) * weights).square().sum((1, 2))
+                before += (x * weights).square().sum(0)
+                after += (fit.transform.apply(fit.centred(x)) * weights).square().sum(0)
+        ranks.sum_(sums, before, after)
+        if before.any():
+            break
+    few = layer.tokens < fit.transform.width
+    notes = layer.recipe.note, f"only {layer.tokens:.0f} tokens" if few else ""
+    return LayerReport(
+        layer.slot.name,
+        weight.scheme,
+        float((sums[0] / sums[1]).nan_to_num(0, 0).sqrt()),
+        "; ".join(filter(None, notes)),
+        weight.layout.bits,
+        weight.numel(),
+        (before.sqrt().cpu(), after.sqrt().cpu()),
+    )

@@ -1,0 +1,116 @@
+"""The arguments with which the model calls its blocks, captured without running the blocks."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from ..models.trace import run_batch
+from .batches import Batch
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Chain(NamedTuple):
+    """Blocks of which each takes the one before's first output as its first tensor argument."""
+
+    blocks: list[nn.Module]
+    outlines: list[Any]  # of each block's output; empty for a lone block that may run many times
+
+
+@dataclass
+class Sample:
+    """One batch on its way through a chain."""
+
+    batch: Batch
+    arguments: dict[nn.Module, Arguments]
+    # The hidden state in the float and in the quantized model; None before the first block.
+    exact: Tensor | None = None
+    rounded: Tensor | None = None
+
+
+class Enough(BaseException):
+    """Ends a forward pass early. Not an Exception, which the model's own code might catch."""
+
+
+def capture(model: nn.Module, chain: Chain, batch: Batch) -> list[Sample]:
+    if not chain.outlines:
+        return _capture_every_call(model, chain.blocks[0], batch)
+    sample = Sample(batch, {})
+
+    def record(block: nn.Module, arguments: Arguments) -> Tensor:
+        sample.arguments[block] = arguments
+        if block is chain.blocks[-1]:
+            raise Enough
+        return first_tensor(arguments)
+
+    with _bypassed(chain, record), suppress(Enough):
+        run_batch(model, batch.inputs)
+    return [sample] if len(sample.arguments) == len(chain.blocks) else []
+
+
+def finish(model: nn.Module, chain: Chain, batch: Batch, hidden: Tensor) -> Any:
+    """The model's output, were `hidden` the output of the chain."""
+
+    def skip(block: nn.Module, arguments: Arguments) -> Tensor:
+        given = first_tensor(arguments)
+        return hidden.to(given) if block is chain.blocks[-1] else given
+
+    with _bypassed(chain, skip):
+        return run_batch(model, batch.inputs)
+
+
+def first_tensor(tree: Any) -> Any:
+    return next((leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)), None)
+
+
+def with_first_tensor(tree: Any, tensor: Tensor) -> Any:
+    leaves, layout = tree_flatten(tree)
+    leaves[next(i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor))] = tensor
+    return tree_unflatten(leaves, layout)
+
+
+def outline(output: Any) -> Any:
+    """The output's nesting, with None for every tensor but an empty first one."""
+    first = first_tensor(output)
+    return tree_map_only(Tensor, lambda x: x.new_empty(0) if x is first else None, output)
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    previous = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if previous is not None:
+            vars(module)["forward"] = previous
+
+
+@contextmanager
+def _bypassed(chain: Chain, hidden_of: Callable[[nn.Module, Arguments], Tensor]) -> Iterator[None]:
+    def forward(block: nn.Module, outline: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return with_first_tensor(outline, hidden_of(block, (args, kwargs)))
+
+    with ExitStack() as stack:
+        for block, shape in zip(*chain, strict=True):
+            stack.enter_context(replaced_forward(block, partial(forward, block, shape)))
+        yield
+
+
+def _capture_every_call(model: nn.Module, block: nn.Module, batch: Batch) -> list[Sample]:
+    samples = []
+
+    def record(module: nn.Module, args: Any, kwargs: Any) -> None:
+        samples.append(Sample(batch, {block: tree_map_only(Tensor, Tensor.clone, (args, kwargs))}))
+        if block is model:
+            raise Enough
+
+    with block.register_forward_pre_hook(record, with_kwargs=True), suppress(Enough):
+        run_batch(model, batch.inputs)
+    return samples

@@ -1,0 +1,49 @@
+"""What calibration is asked to do with a layer, and what it found for the layer's input."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..config import BaseConfig, Scheme
+from ..kernels import TokenRule, quantize_tokens
+from ..layouts.nibbles import unpack_nibbles
+from ..transforms import Transform
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A layer's config, and what may be fitted for it."""
+
+    config: BaseConfig
+    shift: bool = True
+    scales: bool = True
+    ties: Tensor | None = None  # (width,): inputs with equal values must share a scale
+    clip: bool = True
+    widen_if_uneven: bool = False  # take 8 bits if the unrotated input is much worse than rotated
+    note: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class InputFit:
+    """How a group of layers quantizes the input that it shares."""
+
+    scheme: Scheme  # with the fitted clip ratio
+    transform: Transform  # an identity rather than None
+    shift: Tensor | None = None
+    static_scale: Tensor | None = None
+    static_offset: Tensor | None = None
+
+    def centred(self, x: Tensor) -> Tensor:
+        return x if self.shift is None else x - self.shift
+
+    def rounded(self, x: Tensor) -> Tensor:
+        """The values (tokens, padded width) that the kernel's codes for `x` stand for."""
+        t = self.transform
+        sizes: Any = (t.width, t.rows, t.columns, self.scheme.activation_bits)
+        tensors = (self.shift, t.pre_scale, t.left, t.right, self.static_scale, self.static_offset)
+        codes, scale = quantize_tokens(x, TokenRule(*sizes, self.scheme.clip_ratio, *tensors))
+        if codes.element_size() > 1:
+            codes = unpack_nibbles(codes)[:, : t.padded_width]
+        levels = codes if self.static_offset is None else codes - self.static_offset
+        return levels * scale[:, None]

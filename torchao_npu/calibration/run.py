@@ -1,0 +1,216 @@
+"""`calibrate_`: the whole run, block after block."""
+
+import time
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..config import BaseConfig
+from ..layers import Slot
+from ..models.trace import evaluating
+from ..progress import progress
+from ..quantize import install_weight, quantize_weight
+from ..transforms import without_autocast
+from . import ranks
+from .batches import Batch, prepare_batches
+from .block import calibrate_block, measure
+from .calls import Sample, capture
+from .recipe import Recipe
+from .report import LayerReport, Report
+from .sampling import sample_text
+from .selection import Filter, select
+from .source import Source
+from .structure import Group, Structure, find_structure
+from .workbench import Workbench
+
+EFFORTS = ("fast", "best")
+
+
+def calibrate_(
+    model: nn.Module,
+    config: Any,
+    batches: Iterable[Any] | None = None,
+    filter_fn: Filter | None = None,
+    *,
+    effort: str = "fast",
+    average_bits: float | None = None,
+    exportable: bool = False,
+    tensor_parallel_size: int = 1,
+    device: torch.device | str | None = None,
+    seed: int = 0,
+) -> Report:
+    """Quantize `model` in place, with transforms and weights fitted to data.
+
+    Args:
+        config: one of our configs, or an `FqnToConfig` of them.
+        batches: input-id tensors or keyword dicts. With None, a language model samples its own.
+        filter_fn: selects layers, as for `quantize_`; `skip_head` by default.
+        effort: "fast" uses closed forms only. "best" goes on by gradient descent.
+        average_bits: gives the most sensitive layers 8 bits, within this mean weight width.
+        exportable: keeps to what `export_ascend` or `export_qqq` can write.
+        tensor_parallel_size: the most ranks that the model will be split over.
+        device: where each block is worked on; by default, where the model is.
+        seed: for the model's samples and the order of descent steps.
+
+    Under torch.distributed, every rank must call this with the same model and batches.
+    """
+    return calibrate_streamed(
+        Source(model),
+        config,
+        batches,
+        filter_fn,
+        effort=effort,
+        average_bits=average_bits,
+        exportable=exportable,
+        tensor_parallel_size=tensor_parallel_size,
+        device=device,
+        seed=seed,
+    )
+
+
+def calibrate_streamed(
+    source: Source,
+    config: Any,
+    batches: Iterable[Any] | None,
+    filter_fn: Filter | None,
+    *,
+    effort: str,
+    average_bits: float | None,
+    exportable: bool,
+    tensor_parallel_size: int,
+    device: torch.device | str | None,
+    seed: int,
+) -> Report:
+    started, model = time.perf_counter(), source.model
+    _check_options(model, effort, tensor_parallel_size, seed)
+    recipes = {slot: Recipe(chosen) for slot, chosen in select(source, config, filter_fn).items()}
+    where = _work_device(model, device)
+    with evaluating(model), without_autocast(where), torch.compiler.set_stance("force_eager"):
+        pieces = None if batches is None else prepare_batches(model, batches)
+        # LIMITS
+        pieces = pieces or prepare_batches(model, sample_text(source, where, seed))
+        with source.paging():
+            structure = find_structure(model, list(recipes), pieces)
+        # BUDGET
+        run = _Run(source, recipes, where, effort, seed)
+        try:
+            run.calibrate(structure, pieces)
+        except BaseException as error:
+            raise _with_progress(error, run.report, len(recipes)) from error
+        # FOLD
+    _warn_of_thin_data(run.report, pieces)
+    run.report.seconds = time.perf_counter() - started
+    return run.report
+
+
+class _Run:
+    def __init__(
+        self,
+        source: Source,
+        recipes: dict[Slot, Recipe],
+        device: torch.device,
+        effort: str,
+        seed: int,
+    ) -> None:
+        self.source, self.recipes, self.device = source, recipes, device
+        self.effort, self.seed, self.report = effort, seed, Report()
+
+    def calibrate(self, structure: Structure, batches: list[Batch]) -> None:
+        blocks = [(chain, block) for chain in structure.chains for block in chain.blocks]
+        samples: list[Sample] = []
+        for chain, block in progress(blocks, "Calibrating", "block"):
+            if block is chain.blocks[0]:
+                with self.source.paging():
+                    model, share = self.source.model, ranks.own_share(batches)
+                    samples = [sample for b in share for sample in capture(model, chain, b)]
+            groups = [part for g in structure.groups.get(block, ()) for part in self._by_config(g)]
+            with self.source.holding(block):
+                self._calibrate_block(block, groups, samples, last=block is chain.blocks[-1])
+        for slot in structure.unreached:
+            with self.source.holding(slot.module):
+                self._quantize_without_data(slot)
+
+    def _by_config(self, group: Group) -> list[Group]:
+        parts: dict[BaseConfig, list[Slot]] = {}
+        for slot in group.slots:
+            parts.setdefault(self.recipes[slot].config, []).append(slot)
+        return [Group(tuple(slots), group.once) for slots in parts.values()]
+
+    def _calibrate_block(
+        self, block: nn.Module, groups: list[Group], samples: list[Sample], last: bool
+    ) -> None:
+        bench = Workbench(block, groups, samples, self.device)
+        solved = calibrate_block(bench, self.recipes)
+        # BEST
+        records = {x.slot: measure(bench, group, x) for group in solved for x in solved[group]}
+        if not last:
+            bench.advance()
+        for slot in (slot for group in groups for slot in group.slots):
+            if slot in records:
+                weight = bench.inside(bench.rounded, slot).weight
+                install_weight(slot, weight.to(slot.weight.device, slot.weight.dtype))
+                self.report.append(records[slot])
+            else:
+                self._quantize_without_data(slot)
+
+    def _quantize_without_data(self, slot: Slot) -> None:
+        config, note = self.recipes[slot].config, "never reached: quantized without data"
+        if getattr(config, "static", False):
+            config = replace(config, static=False)  # type: ignore[call-arg]
+        weight = quantize_weight(slot.weight, config, slot.transposed)
+        install_weight(slot, weight)
+        self.report.append(
+            LayerReport(slot.name, weight.scheme, None, note, weight.layout.bits, weight.numel())
+        )
+
+
+def _check_options(model: object, effort: object, parallel_size: object, seed: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    if effort not in EFFORTS:
+        raise ValueError(f"effort must be one of {EFFORTS}, not {effort!r}.")
+    if type(parallel_size) is not int or parallel_size < 1:
+        raise ValueError(f"tensor_parallel_size must be a positive integer, not {parallel_size!r}.")
+    if type(seed) is not int or not 0 <= seed < 2**64:
+        raise ValueError(f"seed must be an integer from 0 up, not {seed!r}.")
+
+
+def _work_device(model: nn.Module, device: torch.device | str | None) -> torch.device:
+    if device is None:
+        return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
+    try:
+        return torch.zeros(1, device="cpu").to(device).cpu().to(device).device
+    except (RuntimeError, AssertionError, ImportError):
+        raise ValueError(f"This machine has no usable {str(device)!r} device.") from None
+
+
+def _with_progress(error: BaseException, report: Report, total: int) -> BaseException:
+    """An error of the same broad kind, which also says how far the run came."""
+    names = [layer.name for layer in report]
+    done = f"{len(names)} of {total} layers, from {names[0]} to {names[-1]}," if names else ""
+    message = (
+        f"Calibration stopped ({str(error).strip() or type(error).__name__}). "
+        + (f"{done} are quantized and the rest are unchanged" if names else "No layer was changed")
+        + "; the model still runs, and the same call takes up the rest."
+    )
+    kinds = (KeyboardInterrupt, SystemExit, MemoryError, ValueError, OSError)
+    return next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)(message)
+
+
+def _warn_of_thin_data(report: Report, batches: list[Batch]) -> None:
+    if thin := [layer.name for layer in report if "tokens" in layer.note]:
+        warnings.warn(
+            f"{len(thin)} layers, such as {thin[0]}, saw fewer tokens than they have inputs, "
+            "which costs accuracy; calibrate on about 16,000 tokens.",
+            stacklevel=4,
+        )
+    elif len(batches) == 1:
+        warnings.warn(
+            "With a single row of data nothing can be held out, which costs accuracy; "
+            "cut it into several rows.",
+            stacklevel=4,
+        )

@@ -1,0 +1,56 @@
+"""Sums over tokens. Their size does not depend on the number of tokens."""
+
+import torch
+from torch import Tensor
+
+from . import ranks
+
+# No token counts for more than this many typical ones. A few are a thousand times larger.
+_LARGEST_SHARE = 4.0
+_PANEL = 256
+
+
+def token_weights(x: Tensor) -> Tensor:
+    """Factors (tokens, 1), at most one, that shrink outsized tokens."""
+    size = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    typical = size.where(size > 0, torch.nan).nanmedian().nan_to_num(1.0)
+    return (_LARGEST_SHARE**0.5 * typical / size).clamp(max=1)
+
+
+class Products:
+    """Weighted sums of tokens `x`, of `x.T @ x`, and optionally of other tokens against `x`."""
+
+    def __init__(self, width: int, device: torch.device, other_width: int = 0) -> None:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.float32, device=device)
+
+        self.weight, self.sum, self.gram = zeros(), zeros(width), zeros(width, width)
+        self.other_sum, self.cross = zeros(other_width), zeros(width, other_width)
+
+    def add(self, x: Tensor, other: Tensor | None = None) -> None:
+        weights = token_weights(x)
+        x = x * weights
+        self.weight += weights.square().sum()
+        self.sum.addmv_(x.mT, weights[:, 0])
+        for start in range(0, x.shape[1], _PANEL):  # the lower triangle only
+            stop = start + _PANEL
+            self.gram[start:stop, :stop].addmm_(x[:, start:stop].mT, x[:, :stop])
+        if other is not None:
+            other = other * weights
+            self.other_sum.addmv_(other.mT, weights[:, 0])
+            self.cross.addmm_(x.mT, other)
+
+    def finish(self) -> "Products":
+        """Call once, after the last token, on every rank."""
+        ranks.sum_(*self._tensors())
+        self.gram.tril_().add_(self.gram.tril(-1).mT)
+        if not all(tensor.isfinite().all() for tensor in self._tensors()):
+            raise ValueError("the model's activations are NaN or infinite on these batches")
+        return self
+
+    def merge(self, other: "Products") -> None:
+        for ours, theirs in zip(self._tensors(), other._tensors(), strict=True):
+            ours += theirs
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for tensor in vars(self).values() if tensor.numel()]

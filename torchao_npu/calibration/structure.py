@@ -1,0 +1,158 @@
+"""Finding a model's blocks, and the layers that share an input, by watching it run."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..layers import Slot, is_layer
+from ..models.trace import run_batch
+from .batches import Batch
+from .calls import Arguments, Chain, capture, first_tensor, outline
+
+
+class Group(NamedTuple):
+    """Layers that read the same input."""
+
+    slots: tuple[Slot, ...]
+    once: bool  # each was seen to run exactly once in a forward pass
+
+
+@dataclass
+class Structure:
+    chains: list[Chain]  # in running order
+    groups: dict[nn.Module, list[Group]]  # of each block, in running order
+    unreached: list[Slot]  # outside all blocks, and run by no batch
+
+
+class _Call(NamedTuple):
+    time: int
+    arguments: Arguments
+    outline: Any
+    follows: nn.Module | None  # the module whose untouched output is the first argument
+
+
+def find_structure(model: nn.Module, selected: list[Slot], batches: list[Batch]) -> Structure:
+    probe, watcher = batches[0].shortened(), _Watcher(model, selected)
+    watcher.watch(probe)
+    chains = [part for chain in watcher.chains(model) for part in _verified(watcher, chain, probe)]
+    owner = {inner: block for c in chains for block in c.blocks for inner in block.modules()}
+    for batch in batches:
+        if all(slot.module in owner or slot.module in watcher.times for slot in selected):
+            break
+        watcher.watch(batch)
+
+    groups, unreached = defaultdict(list), []
+    for shared in watcher.shared_inputs():
+        for block in dict.fromkeys(owner.get(slot.module) for slot in shared):
+            members = tuple(slot for slot in shared if owner.get(slot.module) is block)
+            if block is None and members[0].module not in watcher.times:
+                unreached += members
+                continue
+            if block is None:
+                # With no chain at all, the model as a whole is the block.
+                path = commonprefix([slot.path.split(".") for slot in members]) if chains else []
+                block = model.get_submodule(".".join(path))
+            once = all(watcher.most_calls[s.module] == 1 and is_layer(s.module) for s in members)
+            groups[block].append(Group(members, once))
+    chains = [chain for chain in chains if any(block in groups for block in chain.blocks)]
+    chained = {block for chain in chains for block in chain.blocks}
+    chains += [Chain([block], []) for block in groups if block not in chained]
+    chains.sort(key=lambda chain: watcher.times.get(chain.blocks[0], -1))
+    return Structure(chains, groups, unreached)
+
+
+class _Watcher:
+    def __init__(self, model: nn.Module, selected: list[Slot]) -> None:
+        self.model, self.selected = model, selected
+        self.times: dict[nn.Module, int] = {}  # the order in which modules first began
+        self.most_calls: dict[nn.Module, int] = defaultdict(int)
+        self.first_reader: dict[nn.Module, nn.Module] = {}  # of each layer's input
+        self.calls: dict[nn.Module, list[_Call]] = {}  # of the possible blocks, in the last batch
+
+    def watch(self, batch: Batch) -> None:
+        lists = [m for m in self.model.modules() if isinstance(m, nn.ModuleList | nn.Sequential)]
+        self.calls = {child: [] for modules in lists for child in modules}
+        layers = {slot.module for slot in self.selected if is_layer(slot.module)}
+        counts: dict[nn.Module, int] = defaultdict(int)
+        readers, makers = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+
+        def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
+            time = self.times.setdefault(module, len(self.times))
+            counts[module] += 1
+            self.most_calls[module] = max(self.most_calls[module], counts[module])
+            if (x := first_tensor((args, kwargs))) is None:
+                return
+            if module in layers:
+                reader = readers.setdefault(x, {}).setdefault(_version(x), module)
+                self.first_reader.setdefault(module, reader)
+            if module in self.calls:
+                made = makers.get(x, {}).get(_version(x), [])
+                follows = next((m for m in reversed(made) if m in self.calls), None)
+                self.calls[module].append(_Call(time, (args, kwargs), None, follows))
+
+        def leave(module: nn.Module, args: Any, output: Any) -> None:
+            if self.calls.get(module) and (y := first_tensor(output)) is not None:
+                self.calls[module][-1] = self.calls[module][-1]._replace(outline=outline(output))
+                makers.setdefault(y, {}).setdefault(_version(y), []).append(module)
+
+        with ExitStack() as stack:
+            for module in self.model.modules():
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_hook(leave))
+            try:
+                run_batch(self.model, batch.inputs)
+            except (TypeError, ValueError, RuntimeError, IndexError) as error:
+                raise ValueError(
+                    f"The model does not run on these batches ({type(error).__name__}: {error})."
+                ) from error
+
+    def chains(self, module: nn.Module) -> Iterator[Chain]:
+        """From the outermost lists whose members run once each, one feeding the next."""
+        blocks = list(module) if isinstance(module, nn.ModuleList | nn.Sequential) else []
+        calls = [self.calls[block][0] for block in blocks if len(self.calls[block]) == 1]
+        usable = blocks and len(calls) == len(blocks) and all(c.outline is not None for c in calls)
+        joined = [call.follows is before for before, call in zip(blocks, calls[1:], strict=False)]
+        if not usable or (joined and not any(joined)):
+            for child in module.children():
+                yield from self.chains(child)
+            return
+        starts = [0, *(index + 1 for index, link in enumerate(joined) if not link), len(blocks)]
+        for start, stop in zip(starts, starts[1:], strict=False):
+            yield Chain(blocks[start:stop], [call.outline for call in calls[start:stop]])
+
+    def shared_inputs(self) -> list[list[Slot]]:
+        shared: dict[Any, list[Slot]] = defaultdict(list)
+        for slot in sorted(self.selected, key=lambda s: self.times.get(s.module, len(self.times))):
+            shared[self.first_reader.get(slot.module, slot)].append(slot)
+        return list(shared.values())
+
+
+def _verified(watcher: _Watcher, chain: Chain, probe: Batch) -> list[Chain]:
+    """The chain if its other arguments do not depend on what the blocks compute, else its links."""
+    try:
+        (sample,) = capture(watcher.model, chain, probe)
+        if all(
+            _same_but_first(sample.arguments[block], watcher.calls[block][0].arguments)
+            for block in chain.blocks
+        ):
+            return [chain]
+    except Exception:  # foreign code, which looks into what the blocks return
+        pass
+    return [Chain([block], [shape]) for block, shape in zip(*chain, strict=True)]
+
+
+def _same_but_first(ours: Arguments, theirs: Arguments) -> bool:
+    found, wanted = ([x for x in tree_leaves(a) if isinstance(x, Tensor)] for a in (ours, theirs))
+    return len(found) == len(wanted) and all(map(torch.equal, found[1:], wanted[1:]))
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,139 @@
+"""Solving a group's weights on the quantized model's inputs, towards the float model's outputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..config import describe
+from ..layers import Slot, is_layer
+from ..layouts import Plain
+from ..tensor import AffineQuantizedTensor
+from .factorizations import damped_solve
+from .recipe import InputFit, Recipe
+from .solver import solve
+from .statistics import Products
+from .structure import Group
+from .workbench import Workbench
+
+_DAMPING = 0.02
+_RIDGE = 0.1
+# Held-out tokens come from the same kind of text, so they overstate what carries over to other
+# text. Only this share of the step that they confirm is taken.
+_TRUST = 0.5
+
+
+@dataclass(eq=False)
+class Solved:
+    """One layer's numbers. Tensors have a leading axis of experts, of size one if it has none."""
+
+    slot: Slot
+    recipe: Recipe
+    fit: InputFit
+    plain: Plain
+    unrounded: Tensor
+    constant: Tensor | None  # (out,): what the shift takes out of the output, and its mean error
+    tokens: float  # the fewest that any of its experts saw
+
+    def weight(self) -> AffineQuantizedTensor:
+        fit, plain = self.fit, self.plain
+        extras: dict[str, Tensor | None] = {"bias_correction": self.constant}
+        if fit.static_scale is not None and fit.static_offset is not None:
+            total = -fit.static_offset * plain.codes.sum(-1)
+            if self.constant is not None:
+                step = plain.scale[..., 0] * fit.static_scale
+                total += self.constant / step.where(step > 0, torch.inf)
+            quant_bias = total.round().clamp(-(2**30), 2**30).int()
+            extras = {"static_scale": fit.static_scale, "static_offset": fit.static_offset}
+            extras["quant_bias"] = quant_bias[0] if is_layer(self.slot.module) else quant_bias
+        if is_layer(self.slot.module):
+            plain = Plain(*(None if part is None else part[0] for part in plain))  # type: ignore[arg-type]
+        return AffineQuantizedTensor.from_plain(
+            *plain,
+            layout=fit.scheme.layout,
+            dtype=torch.float32,
+            activation_bits=fit.scheme.activation_bits,
+            clip_ratio=fit.scheme.clip_ratio,
+            transform=fit.transform,
+            transposed=self.slot.transposed,
+            config=describe(self.recipe.config),
+            shift=fit.shift,
+            **extras,
+        )
+
+
+def solve_group(bench: Workbench, group: Group, recipe: Recipe, fit: InputFit) -> list[Solved]:
+    matrices = [bench.matrix(slot) for slot in group.slots]
+    sizes = [matrix.shape[1] for matrix in matrices]
+    exact = torch.cat(matrices, dim=1)
+    fitted, held = _gather(bench, group, fit, len(exact))
+    solutions, constant = [], None if fit.shift is None else exact[0] @ fit.shift
+    for rows, sums in zip(exact, fitted, strict=True):
+        weight = fit.transform.apply_to_weight(rows)
+        if held is not None:
+            weight, drift = _corrected(weight, rows, sums, held, sizes)
+            constant = None if constant is None else constant + drift
+        # The fewer the tokens, the less their statistic is believed.
+        damping = _DAMPING * max(1.0, 4 * len(sums.gram) / max(float(sums.weight), 1.0))
+        method = recipe.config.weight_scale
+        plain, unrounded = solve(weight, sums.gram, fit.scheme.layout, method, damping)
+        solutions.append((*plain, unrounded))
+    parts = [
+        [None] * len(sizes) if part[0] is None else torch.stack(part).split(sizes, dim=1)
+        for part in zip(*solutions, strict=True)
+    ]
+    constants = [None] * len(sizes) if constant is None else constant.split(sizes)
+    tokens = min(float(sums.weight) for sums in fitted)
+    return [
+        Solved(slot, recipe, fit, Plain(*numbers), unrounded, constant, tokens)
+        for slot, *numbers, unrounded, constant in zip(group.slots, *parts, constants, strict=True)
+    ]
+
+
+def _gather(
+    bench: Workbench, group: Group, fit: InputFit, experts: int
+) -> tuple[list[Products], Products | None]:
+    """Each expert's sums, and for an ordinary layer those of the held-out tokens apart."""
+    padded, width = fit.transform.padded_width, fit.transform.width
+    if not is_layer(group.slots[0].module):
+        sums = [Products(padded, bench.device) for _ in range(experts)]
+        for sample in bench.samples:
+            for x, expert, _ in bench.rounded_inputs(group, sample):
+                sums[expert].add(fit.rounded(x))
+        return [each.finish() for each in sums], None
+    fitted, held = Products(padded, bench.device, width), Products(padded, bench.device, width)
+    for sample in bench.samples:
+        readings, exact = bench.rounded_inputs(group, sample), bench.exact_inputs(group, sample)
+        same_shapes = [r.tokens.shape for r in readings] == [r.tokens.shape for r in exact]
+        if not same_shapes or any(reading.routed for reading in readings):
+            exact = readings
+        for ours, theirs in zip(readings, exact, strict=True):
+            part = held if sample.batch.held_out else fitted
+            part.add(fit.rounded(ours.tokens), fit.centred(theirs.tokens))
+    return [fitted.finish()], held.finish()
+
+
+def _corrected(
+    weight: Tensor, exact: Tensor, sums: Products, held: Products, sizes: list[int]
+) -> tuple[Tensor, Tensor]:
+    """A least-squares step from `weight` towards the outputs of `exact`, and their mean gap.
+
+    Merges `held` into `sums`.
+    """
+
+    def pull(part: Products) -> Tensor:
+        return part.cross @ exact.mT - part.gram @ weight.mT
+
+    ours, theirs = pull(sums), pull(held)
+    trial = damped_solve(sums.gram, _RIDGE, ours)
+    gains, costs = ((trial * other).sum(0).split(sizes) for other in (theirs, held.gram @ trial))
+    share = torch.cat(
+        [
+            (gain.sum() / cost.sum()).nan_to_num(0, 0, 0).clamp(0, 1).expand_as(gain)
+            for gain, cost in zip(gains, costs, strict=True)
+        ]
+    )
+    sums.merge(held)
+    step = damped_solve(sums.gram, _RIDGE, ours + theirs) * (_TRUST * share)
+    drift = (exact @ sums.other_sum - weight @ sums.sum) / sums.weight.clamp(min=1)
+    return weight + step.mT, drift * (_TRUST * share)

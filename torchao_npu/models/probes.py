@@ -1,0 +1,82 @@
+"""Numerical tests of what a module computes, whatever its class is called."""
+
+import copy
+import itertools
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..layers import is_layer, is_transposed
+from ..nn.norm import NormForm, RMSNorm
+
+# So small that its square vanishes beside any eps, and yet is a normal float32.
+_TINY = 2.0**-50
+
+
+def is_plain_layer(module: nn.Module, x: Tensor, y: Tensor) -> bool:
+    """Whether `module`, which gave `y` for `x`, is a matmul with its weight plus its bias."""
+    if not is_layer(module):
+        return False
+    standard = type(module).forward is nn.Linear.forward or is_transposed(module)
+    if standard and "forward" not in vars(module):
+        return True
+    weight, bias = module.weight, module.bias
+    try:
+        return _agree(y, F.linear(x, weight.t() if is_transposed(module) else weight, bias))  # type: ignore[arg-type,operator]
+    except (RuntimeError, ValueError, TypeError):
+        return False
+
+
+def norm_form(module: nn.Module, x: Tensor, y: Tensor) -> NormForm | None:
+    """The form of `module`, which gave `y` for `x`, if it is an RMSNorm over the last axis."""
+    if isinstance(module, RMSNorm):
+        return module.form
+    if y is x or x.shape != y.shape or x.dim() == 0 or not x.is_floating_point():
+        return None
+    width = x.shape[-1]
+    state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    if any(module.children()) or len(state) > 2 or any(t.shape != (width,) for t in state.values()):
+        return None
+    for names, offset in itertools.product(itertools.permutations(state), (0.0, 1.0)):
+        weight_name, bias_name, *_ = (*names, None, None)
+        try:
+            form = _fit(module, NormForm(width, 0.0, offset, weight_name, bias_name), x.dim())
+        except Exception:  # foreign code: whatever fails on plain tokens is no norm
+            return None
+        if form is not None and _agree(y, form.apply(module, x)):
+            return form
+    return None
+
+
+def _fit(module: nn.Module, form: NormForm, rank: int) -> NormForm | None:
+    """`form` with the module's eps, if the two agree on random weights and inputs of any size."""
+    twin = copy.copy(module)
+    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        for name, value in ((form.weight_name, weight), (form.bias_name, bias)):
+            if name is not None:
+                vars(twin)[name] = value
+        tokens = x.clone().view(*[1] * (rank - 2), *x.shape)
+        return type(module).forward(twin, tokens).view(x.shape)
+
+    one = torch.ones(form.width, dtype=torch.float32, device="cpu")
+    response = float(run(_TINY * one[None], one - form.offset, 0 * one)[0, 0])
+    if not response > 0:
+        return None
+    eps = (_TINY / response) ** 2
+    form = replace(form, eps=float(f"{eps:.5g}") if eps > 4 * _TINY**2 else 0.0)
+    noise = one.new_empty((5, form.width)).normal_(0.5, generator=torch.Generator().manual_seed(0))
+    x = noise[:3] * one.new_tensor([[form.eps**0.5 or 1e-3], [1.0], [1e3]])
+    found = run(x, noise[3], noise[4])
+    return form if torch.allclose(found, form.apply(twin, x), rtol=1e-4, atol=1e-4) else None
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    tolerance = max(1e-4, *(4 * torch.finfo(t.dtype).eps for t in (found, expected)))
+    found, expected = found.float(), expected.float()
+    return bool((found - expected).norm() <= tolerance * expected.norm())

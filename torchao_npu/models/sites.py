@@ -1,0 +1,104 @@
+"""Which norm feeds which linear layers, and nothing else."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ..layers import is_head
+from ..nn.norm import NormForm
+from .trace import Step, Trace, aten
+
+# What a QuantizedActivation can pass through on its way to a layer.
+_RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.alias, aten.detach)
+_CASTS = (aten.clone, aten._to_copy, aten.to, aten.contiguous)
+
+
+@dataclass(eq=False)
+class NormSite:
+    """An RMSNorm, and what reads its output."""
+
+    name: str
+    module: nn.Module
+    form: NormForm
+    readers: dict[str, nn.Module] = field(default_factory=dict)  # linear layers, by name
+    obstacle: str | None = None  # None if only `readers` read the norm, and they nothing else
+    is_final: bool = False  # it feeds an output head, or its output leaves the backbone
+    is_direct: bool = True  # no tokens are picked out between the norm and its readers
+
+    def gain(self) -> Tensor:
+        """A float32 (width,) copy of what multiplies the normalised input, offset included."""
+        gain = self.form.gain(self.module)
+        return torch.ones(self.form.width) if gain is None else gain.detach().clone()
+
+    def bias(self) -> Tensor | None:
+        bias = self.form.bias(self.module)
+        return None if bias is None else bias.detach().clone()
+
+    def scaled_state(self, scale: Tensor) -> dict[str, Tensor]:
+        """The float32 tensors, by state-dict key, that multiply this norm's output by `scale`."""
+        if self.form.weight_name is None:
+            raise ValueError(f"{self.name} has no weight to fold a scale into.")
+        gain, bias = self.gain(), self.bias()
+        state = {self.form.weight_name: gain * scale.to(gain) - self.form.offset}
+        if self.form.bias_name is not None and bias is not None:
+            state[self.form.bias_name] = bias * scale.to(bias)
+        return {f"{self.name}.{key}": value for key, value in state.items()}
+
+    def scale_output_(self, scale: Tensor) -> None:
+        """Fold `scale` (width,) into the norm's weight and bias, rounding to their dtype."""
+        for key, value in self.scaled_state(scale).items():
+            replace_tensor(self.module, key.rpartition(".")[2], value)
+
+
+def replace_tensor(module: nn.Module, name: str, value: Tensor) -> None:
+    """Give `module` a new parameter or buffer. Whatever shared the old one keeps it."""
+    old = getattr(module, name)
+    with torch.inference_mode(old.is_inference()):
+        new = torch.empty_like(old, requires_grad=False).copy_(value.detach())
+        is_parameter = isinstance(old, nn.Parameter)
+        setattr(module, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
+
+
+def find_norms(trace: Trace) -> list[NormSite]:
+    """Every RMSNorm that ran, in order."""
+    sites: dict[nn.Module, NormSite] = {}
+    origin: dict[int, NormSite] = {}
+    feeders: dict[nn.Module, set[NormSite | None]] = defaultdict(set)
+    for step in trace.steps:
+        read = [origin[id(x)] for x in step.inputs if id(x) in origin]
+        if step.kind is None and step.op not in trace.norms:
+            feeders[step.op].add(read[0] if read else None)
+        for site in read:
+            if _follow(site, step, trace):
+                origin.update((id(y), site) for y in step.outputs)
+        if step.kind is None and step.op in trace.norms:
+            site = sites.setdefault(step.op, NormSite(step.place, step.op, trace.norms[step.op]))
+            origin[id(step.outputs[0])] = site
+    for result in (*trace.results, *trace.backbone_results):
+        if id(result) in origin:
+            origin[id(result)].is_final = True
+    for result in trace.results:
+        if id(result) in origin:
+            origin[id(result)].obstacle = "the model returns its output"
+    for site in sites.values():
+        for name, layer in site.readers.items():
+            if len(feeders[layer]) > 1:
+                site.obstacle = site.obstacle or f"{name} also reads another input"
+        if not site.readers:
+            site.obstacle = site.obstacle or "it feeds no linear layer"
+    return list(sites.values())
+
+
+def _follow(site: NormSite, step: Step, trace: Trace) -> bool:
+    """Note that `step` reads the norm's output. True if its own outputs are still that."""
+    if step.moves_tokens():
+        site.is_direct &= step.kind in (*_RESHAPES, *_CASTS)
+        return True
+    if step.kind is None and step.op not in trace.norms:
+        site.readers[step.place] = step.op
+        site.is_final |= is_head(step.place)
+    else:
+        site.obstacle = site.obstacle or f"it feeds {step.describe()}"
+    return False

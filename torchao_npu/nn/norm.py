@@ -1,0 +1,83 @@
+"""An RMSNorm that takes a residual, and the same norm fused with the quantizer after it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class NormForm:
+    """How a module computes `x / sqrt(mean(x^2) + eps) * (weight + offset) + bias`."""
+
+    width: int
+    eps: float
+    offset: float = 0.0  # 1 in Gemma
+    weight_name: str | None = "weight"
+    bias_name: str | None = None
+
+    def gain(self, module: nn.Module) -> Tensor | None:
+        """`weight + offset` as float32 (width,), or None if the norm has no weight."""
+        if self.weight_name is None:
+            return None
+        weight = getattr(module, self.weight_name).float()
+        return weight + self.offset if self.offset else weight
+
+    def bias(self, module: nn.Module) -> Tensor | None:
+        return None if self.bias_name is None else getattr(module, self.bias_name).float()
+
+    def apply(self, module: nn.Module, x: Tensor) -> Tensor:
+        """The norm of `x` (..., width), computed in at least float32 and rounded once."""
+        y = x.to(torch.promote_types(x.dtype, torch.float32))
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + self.eps)
+        if (gain := self.gain(module)) is not None:
+            y = y * gain
+        if (bias := self.bias(module)) is not None:
+            y = y + bias
+        return y.to(x.dtype)
+
+
+class RMSNorm(nn.Module):
+    """`x / sqrt(mean(x^2) + eps) * (weight + offset) + bias` over the last axis.
+
+    `norm(x)` returns that. `norm(x, residual)` returns the norm of `x + residual`, and the sum.
+    Neither argument is changed.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-6,
+        *,
+        bias: bool = False,
+        offset: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.form = NormForm(width, eps, offset, "weight", "bias" if bias else None)
+        self.weight = nn.Parameter(torch.full((width,), 1.0 - offset, device=device, dtype=dtype))
+        self.bias = nn.Parameter(torch.zeros_like(self.weight)) if bias else None
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        if residual is None:
+            return self._normalize(x)
+        if residual.shape != x.shape:
+            raise ValueError(
+                f"The residual must have the input's shape {tuple(x.shape)}, "
+                f"not {tuple(residual.shape)}."
+            )
+        total = x + residual
+        return self._normalize(total), total
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.form.width,):
+            raise ValueError(
+                f"This norm takes inputs of shape (..., {self.form.width}), not {tuple(x.shape)}."
+            )
+        return self.form.apply(self, x)
+
+    def extra_repr(self) -> str:
+        form = self.form
+        offset = f", offset={form.offset}" if form.offset else ""
+        return f"{form.width}, eps={form.eps}, bias={form.bias_name is not None}{offset}"
