@@ -1,6 +1,14 @@
+import os
+import sys
+
+import npu_stand_in
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
+
 from support import CONFIGS, tiny_model, tiny_tokenizer
 
 settings.register_profile(
@@ -31,3 +39,19 @@ def float_folder(tmp_path_factory):
     tiny_model(tie_word_embeddings=True).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def npu(monkeypatch):
+    """The stand-in for torch_npu, with no calls on record."""
+    monkeypatch.setitem(sys.modules, "torch_npu", npu_stand_in)
+    npu_stand_in.calls.clear()
+    yield npu_stand_in
+    npu_stand_in.calls.clear()
+
+
+@pytest.fixture
+def cuda_device():
+    """Where the Triton kernels run: a GPU, or else the CPU, in Triton's interpreter."""
+    pytest.importorskip("triton")
+    return "cuda" if torch.cuda.is_available() else "cpu"

@@ -81,3 +81,13 @@ def run_python(code, *arguments, **environment):
     return subprocess.run(
         command, capture_output=True, text=True, env=os.environ | environment, timeout=600
     )
+
+
+def tiny_moe(family="qwen3_moe", **options):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    return tiny_model(family, **sizes | options)
+
+
+def kl_divergence(logits, exact):
+    ours, theirs = (each.double().flatten(0, -2).log_softmax(-1) for each in (logits, exact))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())

@@ -7,7 +7,8 @@ from .config import MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
 from .kernels import use_backend
 from .layers import skip_head
 from .layouts import Int8Layout, MarlinQQQLayout, NPUInt4PackLayout
-from .models import summary
+from .models import for_tensor_parallel, fuse_norms_, rotate_, summary, unfuse_norms_
+from .nn import LinearQuant, RMSNorm, SplitLinear
 from .tensor import AffineQuantizedTensor, QuantizedActivation
 
 __version__ = "0.1.0"
@@ -15,6 +16,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AffineQuantizedTensor",
     "Int8Layout",
+    "LinearQuant",
     "MarlinQQQConfig",
     "MarlinQQQLayout",
     "NPUInt4PackLayout",
@@ -22,9 +24,15 @@ __all__ = [
     "NPUW4A8Config",
     "NPUW8A8Config",
     "QuantizedActivation",
+    "RMSNorm",
+    "SplitLinear",
     "calibrate_",
+    "for_tensor_parallel",
+    "fuse_norms_",
+    "rotate_",
     "save_pretrained",
     "skip_head",
     "summary",
+    "unfuse_norms_",
     "use_backend",
 ]

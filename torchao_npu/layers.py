@@ -20,6 +20,7 @@ _HEADS = {
 }
 # Inside a block, modules of these names are ordinary layers.
 _TOP_LEVEL_HEADS = {"head", "output"}
+_ROW_PARALLEL = {"o_proj", "down_proj", "out_proj", "c_proj", "fc2", "dense_4h_to_h"}
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -83,6 +84,11 @@ def is_transposed(module: nn.Module) -> bool:
 
 def is_head(name: str) -> bool:
     return name in _TOP_LEVEL_HEADS or not _HEADS.isdisjoint(name.split("."))
+
+
+def is_row_parallel(name: str) -> bool:
+    """Whether tensor parallelism cuts this layer's inputs, rather than its outputs."""
+    return name.rpartition(".")[2] in _ROW_PARALLEL
 
 
 def is_router(module: nn.Module, name: str) -> bool:

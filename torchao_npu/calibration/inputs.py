@@ -21,7 +21,7 @@ _CLIP_RATIOS = (0.7, 0.76, 0.82, 0.88, 1.0)
 _TILTS = (0.5, 0.7, 0.9)
 _WEIGHT_TILT = 0.35  # beside 8-bit tokens, the 4-bit weights are what needs help
 _STATIC_MARGIN = 1.15  # room for tokens larger than any that calibration saw
-_FEEDBACK_GAIN = 0.4  # the share of the weights' rounding noise that the solver leaves
+FEEDBACK_GAIN = 0.4  # the share of the weights' rounding noise that the solver leaves
 _PROBE_NOISE = 0.1
 
 
@@ -61,7 +61,7 @@ class InputFitter:
         """An estimate of the output's squared error."""
         rows = fit.transform.apply_to_weight(self.rows)
         levels = 2 ** (fit.scheme.layout.bits - 1)
-        noise = _FEEDBACK_GAIN / 12 * (rows.abs().amax(-1) / levels).square().sum(-1)
+        noise = FEEDBACK_GAIN / 12 * (rows.abs().amax(-1) / levels).square().sum(-1)
         error = 0.0
         for x, expert, _ in self.readings(self.scored):
             weights = token_weights(x)

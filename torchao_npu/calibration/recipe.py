@@ -16,6 +16,7 @@ class Recipe:
     """A layer's config, and what may be fitted for it."""
 
     config: BaseConfig
+    wide: BaseConfig  # what the layer takes if it is given 8 bits
     shift: bool = True
     scales: bool = True
     ties: Tensor | None = None  # (width,): inputs with equal values must share a scale

@@ -9,20 +9,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..config import BaseConfig
+from ..config import BaseConfig, scheme_for
 from ..layers import Slot
+from ..models.folding import fold_scales_
 from ..models.trace import evaluating
 from ..progress import progress
-from ..quantize import install_weight, quantize_weight
+from ..quantize import install_weight, needs_quantizing, quantize_weight
+from ..selection import Filter, chosen_configs
 from ..transforms import without_autocast
 from . import ranks
 from .batches import Batch, prepare_batches
-from .block import calibrate_block, measure
+from .budget import check_budget, spend_budget
 from .calls import Sample, capture
+from .descent import improve
+from .group import calibrate_group, measure
+from .limits import limit_to_foldable, make_recipes
 from .recipe import Recipe
 from .report import LayerReport, Report
 from .sampling import sample_text
-from .selection import Filter, select
 from .source import Source
 from .structure import Group, Structure, find_structure
 from .workbench import Workbench
@@ -87,21 +91,29 @@ def calibrate_streamed(
 ) -> Report:
     started, model = time.perf_counter(), source.model
     _check_options(model, effort, tensor_parallel_size, seed)
-    recipes = {slot: Recipe(chosen) for slot, chosen in select(source, config, filter_fn).items()}
+    configs = _still_in_float(source, chosen_configs(model, config, filter_fn))
+    recipes = make_recipes(configs, exportable, tensor_parallel_size)
+    if average_bits is not None:
+        check_budget(average_bits, recipes)
+        recipes = {slot: replace(each, widen_if_uneven=False) for slot, each in recipes.items()}
     where = _work_device(model, device)
     with evaluating(model), without_autocast(where), torch.compiler.set_stance("force_eager"):
-        pieces = None if batches is None else prepare_batches(model, batches)
-        # LIMITS
-        pieces = pieces or prepare_batches(model, sample_text(source, where, seed))
+        batches = sample_text(source, where, seed) if batches is None else batches
+        pieces = prepare_batches(model, batches)
         with source.paging():
             structure = find_structure(model, list(recipes), pieces)
-        # BUDGET
+        if exportable or any(getattr(each.config, "static", False) for each in recipes.values()):
+            recipes, wiring = limit_to_foldable(source, recipes, pieces[0].shortened(), exportable)
+        if average_bits is not None:
+            recipes = spend_budget(source, structure, recipes, pieces, average_bits, where)
         run = _Run(source, recipes, where, effort, seed)
         try:
             run.calibrate(structure, pieces)
         except BaseException as error:
             raise _with_progress(error, run.report, len(recipes)) from error
-        # FOLD
+        if exportable:
+            source.load(model)  # scales may fold into layers that stay in float
+            fold_scales_(model, wiring)
     _warn_of_thin_data(run.report, pieces)
     run.report.seconds = time.perf_counter() - started
     return run.report
@@ -127,25 +139,25 @@ class _Run:
                 with self.source.paging():
                     model, share = self.source.model, ranks.own_share(batches)
                     samples = [sample for b in share for sample in capture(model, chain, b)]
-            groups = [part for g in structure.groups.get(block, ()) for part in self._by_config(g)]
+            groups = [
+                part
+                for group in structure.groups.get(block, ())
+                for part in group.split(lambda slot: self.recipes[slot].config)
+            ]
             with self.source.holding(block):
                 self._calibrate_block(block, groups, samples, last=block is chain.blocks[-1])
         for slot in structure.unreached:
             with self.source.holding(slot.module):
                 self._quantize_without_data(slot)
 
-    def _by_config(self, group: Group) -> list[Group]:
-        parts: dict[BaseConfig, list[Slot]] = {}
-        for slot in group.slots:
-            parts.setdefault(self.recipes[slot].config, []).append(slot)
-        return [Group(tuple(slots), group.once) for slots in parts.values()]
-
     def _calibrate_block(
         self, block: nn.Module, groups: list[Group], samples: list[Sample], last: bool
     ) -> None:
         bench = Workbench(block, groups, samples, self.device)
-        solved = calibrate_block(bench, self.recipes)
-        # BEST
+        found = {g: calibrate_group(bench, g, self.recipes[g.slots[0]]) for g in groups}
+        solved = {group: layers for group, layers in found.items() if layers}
+        if self.effort == "best":
+            solved = improve(bench, solved, self.seed)
         records = {x.slot: measure(bench, group, x) for group in solved for x in solved[group]}
         if not last:
             bench.advance()
@@ -179,6 +191,24 @@ def _check_options(model: object, effort: object, parallel_size: object, seed: o
         raise ValueError(f"seed must be an integer from 0 up, not {seed!r}.")
 
 
+def _still_in_float(source: Source, configs: dict[Slot, BaseConfig]) -> dict[Slot, BaseConfig]:
+    """Whatever cannot be quantized is refused before work begins."""
+    remaining = {}
+    for slot, config in configs.items():
+        try:
+            with source.holding(slot.module):
+                if slot.weight.is_meta:
+                    raise ValueError("it is on the meta device; load the model without offloading")
+                if needs_quantizing(slot, config):
+                    scheme_for(config, slot.matrix.shape[-1])
+                    remaining[slot] = config
+        except ValueError as error:
+            raise ValueError(f"Cannot calibrate {slot.key}: {error}.") from None
+    if not remaining:
+        raise ValueError("Every selected layer is quantized already; start from the float model.")
+    return remaining
+
+
 def _work_device(model: nn.Module, device: torch.device | str | None) -> torch.device:
     if device is None:
         return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
@@ -195,7 +225,7 @@ def _with_progress(error: BaseException, report: Report, total: int) -> BaseExce
     message = (
         f"Calibration stopped ({str(error).strip() or type(error).__name__}). "
         + (f"{done} are quantized and the rest are unchanged" if names else "No layer was changed")
-        + "; the model still runs, and the same call takes up the rest."
+        + "; the model still runs."
     )
     kinds = (KeyboardInterrupt, SystemExit, MemoryError, ValueError, OSError)
     return next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)(message)

@@ -1,7 +1,7 @@
 """Finding a model's blocks, and the layers that share an input, by watching it run."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -23,6 +23,12 @@ class Group(NamedTuple):
 
     slots: tuple[Slot, ...]
     once: bool  # each was seen to run exactly once in a forward pass
+
+    def split(self, key: Callable[[Slot], Hashable]) -> list["Group"]:
+        parts: dict[Hashable, list[Slot]] = defaultdict(list)
+        for slot in self.slots:
+            parts[key(slot)].append(slot)
+        return [Group(tuple(slots), self.once) for slots in parts.values()]
 
 
 @dataclass

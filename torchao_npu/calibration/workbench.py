@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..layers import Slot, is_layer, slots
-from ..quantize import install_weight
 from .calls import Enough, Sample, first_tensor, with_first_tensor
 from .structure import Group
 
@@ -54,10 +53,6 @@ class Workbench:
         matrix = self.inside(self.exact, slot).matrix
         return matrix if matrix.dim() == 3 else matrix[None]
 
-    def install(self, weights: dict[Slot, Any]) -> None:
-        for slot, weight in weights.items():
-            install_weight(self.inside(self.rounded, slot), weight)
-
     def run(self, copy: nn.Module, sample: Sample, hidden: Tensor | None) -> Tensor:
         """The first output of a copy of the block."""
         arguments = sample.arguments[self.block]
@@ -91,13 +86,13 @@ class Workbench:
     def rounded_inputs(self, group: Group, sample: Sample) -> list[Reading]:
         return self._read(self.rounded, group, sample, sample.rounded)
 
-    def advance(self) -> None:
+    def advance(self, exact_only: bool = False) -> None:
         """Move the samples on to the next block."""
         self._inputs.clear()
         for sample in self.samples:
-            rounded = self.run(self.rounded, sample, sample.rounded).cpu()
-            self.exact_output(sample)
-            sample.exact, sample.rounded = self._outputs.pop(id(sample)), rounded
+            exact = self.exact_output(sample)
+            rounded = exact if exact_only else self.run(self.rounded, sample, sample.rounded)
+            sample.exact, sample.rounded = self._outputs.pop(id(sample)), rounded.cpu()
             del sample.arguments[self.block]
 
     def _brought(self, tensor: Tensor) -> Tensor:

@@ -1,20 +1,22 @@
 """Token quantizers and integer matmuls: a few operators, and one back end per kind of device."""
 
-from .backends import backend_for, choose_backend, forced_backend, use_backend
-from .operands import FLOAT_DTYPES, MAX_WIDTH, Linear, Norm, PackedWeight, TokenRule
-from .ops import add_quantize_tokens, quantize_tokens, scaled_matmul
+from .backends import choose_backend, forced_backend, prepare, use_backend
+from .operands import FLOAT_DTYPES, MAX_WIDTH, Norm, PackedWeight, TokenRule
+from .ops import add_quantize_tokens, grouped_matmul, quantize_tokens, scaled_matmul
+from .prepared import Prepared
 
 __all__ = [
     "FLOAT_DTYPES",
     "MAX_WIDTH",
-    "Linear",
     "Norm",
     "PackedWeight",
+    "Prepared",
     "TokenRule",
     "add_quantize_tokens",
-    "backend_for",
     "choose_backend",
     "forced_backend",
+    "grouped_matmul",
+    "prepare",
     "quantize_tokens",
     "scaled_matmul",
     "use_backend",

@@ -11,10 +11,10 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor
 
-from .operands import Linear, Norm, PackedWeight, TokenRule
+from .operands import Norm, PackedWeight, TokenRule
+from .prepared import Prepared
 
 BACKENDS = ("reference", "cpu", "cuda", "npu")
-_IMPLEMENTED = ("reference", "cpu")
 
 forced_backend: ContextVar[str | None] = ContextVar("torchao_npu_backend", default=None)
 
@@ -25,6 +25,8 @@ class Backend(Protocol):
     A back end may add:
     - `simulated() -> bool`: true when its kernels run on CPU tensors, so it may be forced there.
     - `add_quantize(x, residual, rule, norm)`: `quantize(x + residual, ...)`, and that sum.
+    - `prepare(rule, weight)`: a `Prepared` layer with less overhead than the general one.
+    - `grouped_matmul(...)` for the experts that `takes_groups(experts, bits, dtype)` accepts.
     - `PACKS_CODES = True`: its 4-bit token codes are int32 words of eight, low nibble first.
     """
 
@@ -46,8 +48,6 @@ class Backend(Protocol):
         dtype: torch.dtype,
     ) -> Tensor: ...
 
-    def prepare(self, rule: TokenRule, weight: PackedWeight) -> Linear: ...
-
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
@@ -68,7 +68,7 @@ def load_backend(name: str) -> Backend:
 
 
 def unavailable_reason(name: str) -> str | None:
-    if name not in _IMPLEMENTED:
+    if name not in BACKENDS:
         return f"torchao_npu has no integer kernel for {name} devices."
     return load_backend(name).unavailable_reason()
 
@@ -98,6 +98,13 @@ def backend_for(device: torch.device) -> Backend:
     if reason:
         _announce_slow_path(reason)
     return backend
+
+
+def prepare(device: torch.device, rule: TokenRule, weight: PackedWeight) -> Prepared:
+    backend = backend_for(device)
+    if hasattr(backend, "prepare"):
+        return backend.prepare(rule, weight)
+    return Prepared(backend, rule, weight)
 
 
 @cache

@@ -1,6 +1,5 @@
 """What back ends are given: plain tensors and numbers, with no tensor subclass in sight."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,8 +9,6 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Past this width, a sum of int8 products could overflow int32.
 MAX_WIDTH = 2**17 - 1
-
-Linear = Callable[[Tensor, Tensor | None], Tensor]
 
 
 class TokenRule(NamedTuple):
@@ -32,6 +29,12 @@ class TokenRule(NamedTuple):
     right: Tensor | None = None  # (columns, columns)
     static_scale: Tensor | None = None  # (1,), in place of a scale per token
     static_offset: Tensor | None = None  # (1,), added before rounding; comes with static_scale
+
+    @property
+    def mixes(self) -> bool:
+        """Whether the transform does more than scale each input."""
+        padded = self.rows * self.columns > self.width
+        return padded or self.left is not None or self.right is not None
 
 
 class Norm(NamedTuple):

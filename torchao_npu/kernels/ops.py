@@ -1,5 +1,6 @@
 """The operators that tracers and compilers see. Each forwards to the device's back end."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,11 +22,13 @@ _library.define(f"quantize_tokens(Tensor x, {_NORM_AND_RULE}) -> (Tensor, Tensor
 _library.define(
     f"add_quantize_tokens(Tensor x, Tensor residual, {_NORM_AND_RULE}) -> (Tensor, Tensor, Tensor)"
 )
-_library.define(
-    "scaled_matmul(Tensor codes, Tensor token_scale, int bits, Tensor? bias, ScalarType dtype, "
+_WEIGHT = (
     "str layout, int out_features, int width, Tensor qdata, Tensor scale, Tensor? group_scale, "
-    "Tensor? quant_bias, Tensor? bias_correction) -> Tensor"
+    "Tensor? quant_bias, Tensor? bias_correction"
 )
+_TOKENS = "Tensor codes, Tensor token_scale, int bits"
+_library.define(f"scaled_matmul({_TOKENS}, Tensor? bias, ScalarType dtype, {_WEIGHT}) -> Tensor")
+_library.define(f"grouped_matmul({_TOKENS}, Tensor ends, ScalarType dtype, {_WEIGHT}) -> Tensor")
 
 
 def quantize_tokens(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
@@ -54,6 +57,20 @@ def scaled_matmul(
     """Quantized tokens times a packed weight, scaled and biased: (M, N) in `dtype`."""
     return torch.ops.torchao_npu.scaled_matmul.default(
         codes, token_scale, bits, bias, dtype, *weight
+    )
+
+
+def grouped_matmul(
+    codes: Tensor,
+    token_scale: Tensor,
+    bits: int,
+    experts: PackedWeight,
+    ends: Tensor,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Tokens `ends[e - 1]:ends[e]` times expert `e`, for each."""
+    return torch.ops.torchao_npu.grouped_matmul.default(
+        codes, token_scale, bits, ends, dtype, *experts
     )
 
 
@@ -100,6 +117,28 @@ def _matmul(
     return backend.matmul(codes, scale, bits, packed, bias, dtype)
 
 
+def _grouped_matmul(
+    codes: Tensor, scale: Tensor, bits: int, ends: Tensor, dtype: torch.dtype, *weight: Any
+) -> Tensor:
+    backend, experts = backend_for(codes.device), PackedWeight(*weight)
+    if (
+        hasattr(backend, "grouped_matmul")
+        and len(codes)
+        and backend.takes_groups(experts, bits, dtype)
+    ):  # type: ignore[attr-defined]
+        return backend.grouped_matmul(codes, scale, bits, experts, ends, dtype)
+    y = codes.new_zeros((len(codes), experts.out_features), dtype=dtype)
+    for index, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+        if not 0 <= start <= stop <= len(codes):
+            raise ValueError(f"The experts' token ranges must rise from 0 to at most {len(codes)}.")
+        if start < stop:
+            expert = (part[index] if isinstance(part, Tensor) else part for part in experts)
+            y[start:stop] = _matmul(
+                codes[start:stop], scale[start:stop], bits, None, dtype, *expert
+            )
+    return y
+
+
 def _matmul_fake(
     codes: Tensor, scale: Tensor, bits: int, bias: Any, dtype: torch.dtype, *weight: Any
 ) -> Tensor:
@@ -110,6 +149,7 @@ for _name, _real, _fake in (
     ("quantize_tokens", _quantize, _quantize_fake),
     ("add_quantize_tokens", _add_quantize, _add_quantize_fake),
     ("scaled_matmul", _matmul, _matmul_fake),
+    ("grouped_matmul", _grouped_matmul, _matmul_fake),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")
     # Gradients are the tensor subclass's business: it goes straight through the rounding.

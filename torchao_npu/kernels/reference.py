@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..layouts import LAYOUTS, Plain
 from ..transforms import Transform, without_autocast
-from .operands import Linear, Norm, PackedWeight, TokenRule
+from .operands import Norm, PackedWeight, TokenRule
 
 # 1024 products of int8 values sum to at most 2^24, which float32 holds exactly. That gives
 # exact integer sums on devices that have no integer matmul.
@@ -70,17 +70,6 @@ def matmul(
         if term is not None:
             y = y + term.float()
     return y.to(dtype)
-
-
-def prepare(rule: TokenRule, weight: PackedWeight) -> Linear:
-    """The whole layer, as a function of tokens (..., width) and a bias."""
-
-    def linear(x: Tensor, bias: Tensor | None) -> Tensor:
-        codes, token_scale = quantize(x.reshape(-1, rule.width), rule)
-        y = matmul(codes, token_scale, rule.bits, weight, bias, x.dtype)
-        return y.view(*x.shape[:-1], weight.out_features)
-
-    return linear
 
 
 def _unpack(weight: PackedWeight) -> Plain:

@@ -70,6 +70,10 @@ class Layout(ABC):
     def cut_multiple(self, axis: int) -> int:
         """Slices along N (axis 0) or K (axis 1) must begin and end at multiples of this."""
 
+    def advice_for_cut(self, axis: int, position: int) -> str:
+        """For error messages: a config whose layout can be cut there."""
+        return "NPUW8A8Config" if axis and position % 8 else "NPUW4A8Config or NPUW4A4Config"
+
     @abstractmethod
     def cut(self, packed: Packed, axis: int, start: int, stop: int) -> Packed:
         """Views of `packed` that hold `start:stop` of N (axis 0) or K (axis 1)."""

@@ -1,5 +1,8 @@
 """Functions that look at, or change, a whole model."""
 
+from .fusion import fuse_norms_, unfuse_norms_
+from .parallel import for_tensor_parallel
+from .rotation import rotate_
 from .summary import summary
 
-__all__ = ["summary"]
+__all__ = ["for_tensor_parallel", "fuse_norms_", "rotate_", "summary", "unfuse_norms_"]

@@ -36,29 +36,17 @@ class NormSite:
         bias = self.form.bias(self.module)
         return None if bias is None else bias.detach().clone()
 
+    def can_scale(self) -> bool:
+        """Whether a scale folded into this norm reaches its readers, and nothing else."""
+        return self.obstacle is None and not self.is_final and self.form.weight_name is not None
+
     def scaled_state(self, scale: Tensor) -> dict[str, Tensor]:
         """The float32 tensors, by state-dict key, that multiply this norm's output by `scale`."""
-        if self.form.weight_name is None:
-            raise ValueError(f"{self.name} has no weight to fold a scale into.")
         gain, bias = self.gain(), self.bias()
         state = {self.form.weight_name: gain * scale.to(gain) - self.form.offset}
         if self.form.bias_name is not None and bias is not None:
             state[self.form.bias_name] = bias * scale.to(bias)
         return {f"{self.name}.{key}": value for key, value in state.items()}
-
-    def scale_output_(self, scale: Tensor) -> None:
-        """Fold `scale` (width,) into the norm's weight and bias, rounding to their dtype."""
-        for key, value in self.scaled_state(scale).items():
-            replace_tensor(self.module, key.rpartition(".")[2], value)
-
-
-def replace_tensor(module: nn.Module, name: str, value: Tensor) -> None:
-    """Give `module` a new parameter or buffer. Whatever shared the old one keeps it."""
-    old = getattr(module, name)
-    with torch.inference_mode(old.is_inference()):
-        new = torch.empty_like(old, requires_grad=False).copy_(value.detach())
-        is_parameter = isinstance(old, nn.Parameter)
-        setattr(module, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
 
 
 def find_norms(trace: Trace) -> list[NormSite]:

@@ -77,14 +77,11 @@ def trace(model: nn.Module, example: Batch | None = None) -> Trace:
     """Watch `model` run on `example`: a tensor, a tuple of arguments or a dict of keywords."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise ValueError(f"{name} is on the meta device; load the whole model first")
     batch = _guess_example(model) if example is None else example
     recorder = _Recorder(model)
     with ExitStack() as stack:
         for module in recorder.names:
-            # Innermost, so that what the user's own hooks do is recorded as steps.
+            # Innermost, so that what other hooks do is recorded as steps.
             stack.enter_context(module.register_forward_pre_hook(recorder.enter))
             stack.enter_context(
                 module.register_forward_hook(recorder.leave, prepend=True, with_kwargs=True)
@@ -93,7 +90,7 @@ def trace(model: nn.Module, example: Batch | None = None) -> Trace:
             with evaluating(model), torch.compiler.set_stance("force_eager"), recorder:
                 results = _tensors(run_batch(model, batch))
         except Exception as error:
-            given = "a guessed input; pass example=" if example is None else "the example"
+            given = "a few guessed tokens" if example is None else "the example"
             raise ValueError(
                 f"the model does not run on {given} ({type(error).__name__}: {error})"
             ) from error
@@ -101,7 +98,7 @@ def trace(model: nn.Module, example: Batch | None = None) -> Trace:
 
 
 def run_batch(model: nn.Module, batch: Batch) -> Any:
-    device = next(model.parameters(), torch.empty(0)).device
+    device = next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
 
     def moved(value: Any) -> Any:
         return value.to(device) if isinstance(value, Tensor) else value

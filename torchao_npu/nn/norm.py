@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..kernels import Norm
+from ..tensor import AffineQuantizedTensor, QuantizedActivation
+from ..tensor.activation import add_and_quantize_input, quantize_input
+
 
 @dataclass(frozen=True)
 class NormForm:
@@ -67,6 +71,9 @@ class RMSNorm(nn.Module):
                 f"The residual must have the input's shape {tuple(x.shape)}, "
                 f"not {tuple(residual.shape)}."
             )
+        return self._add_and_normalize(x, residual)
+
+    def _add_and_normalize(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         total = x + residual
         return self._normalize(total), total
 
@@ -81,3 +88,43 @@ class RMSNorm(nn.Module):
         form = self.form
         offset = f", offset={form.offset}" if form.offset else ""
         return f"{form.width}, eps={form.eps}, bias={form.bias_name is not None}{offset}"
+
+
+class FusedNorm(RMSNorm):
+    """Takes a norm's place, and returns the `QuantizedActivation` that `reader` would make.
+
+    It holds the original's tensors under their own names, so the state dict stays the same.
+    """
+
+    def __init__(self, original: nn.Module, form: NormForm, reader: nn.Module) -> None:
+        nn.Module.__init__(self)
+        self.form, self.training = form, original.training
+        # One dict for both, so that the original is never left with stale tensors.
+        self._parameters, self._buffers = original._parameters, original._buffers
+        self._non_persistent_buffers_set = original._non_persistent_buffers_set
+        self._outside = (original, reader)  # in a tuple, or they would become submodules
+
+    def unfused(self) -> nn.Module:
+        return self._outside[0].train(self.training)
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        weight = self._outside[1]._parameters["weight"]
+        if not isinstance(weight, AffineQuantizedTensor):  # it was replaced since
+            return super()._normalize(x)
+        norm = self._operands(weight)
+        if torch.is_grad_enabled() and (x.requires_grad or norm.weight.requires_grad):
+            return QuantizedActivation.from_hp(super()._normalize(x), weight)
+        return quantize_input(x, weight, norm)
+
+    def _add_and_normalize(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self._outside[1]._parameters["weight"]
+        plain = not torch.is_grad_enabled() and x.dtype == residual.dtype
+        if plain and isinstance(weight, AffineQuantizedTensor):
+            return add_and_quantize_input(x, residual, weight, self._operands(weight))
+        return super()._add_and_normalize(x, residual)
+
+    def _operands(self, weight: AffineQuantizedTensor) -> Norm:
+        form = self.form
+        gain = form.gain(self)
+        gain = weight.scale.new_ones(form.width) if gain is None else gain
+        return Norm(gain, form.bias(self), form.eps)

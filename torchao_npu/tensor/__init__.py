@@ -1,6 +1,6 @@
 """The two tensor subclasses and their operators."""
 
-from . import assignment, linear, registries, views  # noqa: F401  (they register operators)
+from . import assignment, experts, linear, registries, views  # noqa: F401  (they register operators)
 from .activation import QuantizedActivation
 from .weight import AffineQuantizedTensor
 

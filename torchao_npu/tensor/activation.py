@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..kernels import FLOAT_DTYPES, Norm, quantize_tokens
+from ..kernels import FLOAT_DTYPES, Norm, add_quantize_tokens, quantize_tokens
 from .base import QuantizedTensor, as_view, aten, register_state_operators
 from .weight import AffineQuantizedTensor
 
@@ -78,12 +78,28 @@ def quantize_input(
 ) -> QuantizedActivation:
     """`QuantizedActivation.from_hp` with no gradient, after an optional RMSNorm."""
     check_input(x, weight)
-    rule, lead = weight.token_rule(), x.shape[:-1]
-    codes, scale = quantize_tokens(x.detach().reshape(-1, rule.width), rule, norm)
-    codes = codes.view(*lead, codes.shape[-1])
-    return QuantizedActivation(
-        codes, scale.view(lead), rule.width, weight.spec.fingerprint, x.dtype
-    )
+    spec = weight.spec
+    if kernel := weight._kernel(x):
+        return QuantizedActivation(
+            *kernel.quantize(x, norm), spec.in_features, spec.fingerprint, x.dtype
+        )
+    tokens = x.detach().reshape(-1, spec.in_features)
+    return _shaped_like(x, *quantize_tokens(tokens, weight.token_rule(), norm), spec.fingerprint)
+
+
+def add_and_quantize_input(
+    x: Tensor, residual: Tensor, weight: AffineQuantizedTensor, norm: Norm
+) -> tuple[QuantizedActivation, Tensor]:
+    """`quantize_input(x + residual, weight, norm)`, and that sum."""
+    check_input(x, weight)
+    both = (each.reshape(-1, weight.spec.in_features) for each in (x, residual))
+    codes, scale, total = add_quantize_tokens(*both, weight.token_rule(), norm)  # type: ignore[call-arg,arg-type]
+    return _shaped_like(x, codes, scale, weight.spec.fingerprint), total.view(x.shape)
+
+
+def _shaped_like(x: Tensor, codes: Tensor, scale: Tensor, fingerprint: str) -> QuantizedActivation:
+    codes, scale = codes.view(*x.shape[:-1], codes.shape[-1]), scale.view(x.shape[:-1])
+    return QuantizedActivation(codes, scale, int(x.shape[-1]), fingerprint, x.dtype)
 
 
 class _QuantizeStraightThrough(torch.autograd.Function):

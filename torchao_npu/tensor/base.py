@@ -32,7 +32,8 @@ class QuantizedTensor(TorchAOBaseTensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        handler = cls._ATEN_OP_TABLE[cls].get(func)
+        table = cls._ATEN_OP_TABLE[cls]
+        handler = table.get(func) or table.get(func.name())  # a name: another package's operator
         if handler is None:
             raise cls._unsupported(func)
         return handler(func, types, args, kwargs or {})

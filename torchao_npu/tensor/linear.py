@@ -6,13 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import (
-    FLOAT_DTYPES,
-    backend_for,
-    forced_backend,
-    quantize_tokens,
-    scaled_matmul,
-)
+from ..kernels import FLOAT_DTYPES, quantize_tokens, scaled_matmul
 from .activation import QuantizedActivation, check_input
 from .base import aten
 from .weight import AffineQuantizedTensor
@@ -41,14 +35,6 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
 
 
 def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
-    if type(x) is Tensor and not _is_traced() and not x.is_meta:
-        # One prepared call. Going through the operators would triple a small layer's time.
-        backend = forced_backend.get()
-        kernel = weight._kernels.get(backend)
-        if kernel is None:
-            kernel = backend_for(x.device).prepare(weight.token_rule(), weight.packed_weight())
-            weight._kernels[backend] = kernel
-        return kernel(x, bias)
     spec = weight.spec
     if isinstance(x, QuantizedActivation):
         if x.fingerprint != spec.fingerprint:
@@ -56,22 +42,17 @@ def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> T
                 "This QuantizedActivation was made with another transform or activation rule "
                 "than the weight's; quantize the float input for this weight."
             )
+        if x.qdata.dtype is torch.int8 and (kernel := weight._kernel(x.qdata)):
+            return kernel.matmul(x.qdata, x.scale, bias, x.dtype)
         codes, scale = x.qdata.reshape(-1, x.qdata.shape[-1]), x.scale.reshape(-1)
+    elif kernel := weight._kernel(x):
+        return kernel(x, bias)
     elif isinstance(x, AffineQuantizedTensor):
         raise x._unsupported("being the input of a linear layer")
     else:
         codes, scale = quantize_tokens(x.reshape(-1, spec.in_features), weight.token_rule())
     y = scaled_matmul(codes, scale, spec.activation_bits, weight.packed_weight(), bias, x.dtype)
     return y.view(*x.shape[:-1], spec.out_features)
-
-
-def _is_traced() -> bool:
-    """Whether something records operators, and so would miss a direct call to a kernel."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-    )
 
 
 def _check_bias(bias: Tensor, weight: AffineQuantizedTensor) -> None:

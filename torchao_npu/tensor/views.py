@@ -1,8 +1,11 @@
 """Transposes, slices and single experts of a quantized weight. All share its memory."""
 
+import math
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .base import as_view, aten
@@ -49,6 +52,16 @@ def _slice(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     return as_view(func, args, kwargs, lambda: _cut(*args, **kwargs))
 
 
+@implements([aten.split.Tensor, aten.split_with_sizes.default])
+def _split(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    weight, sizes, *rest = args
+    dim = rest[0] if rest else kwargs.get("dim", 0)
+    pieces = torch.arange(weight.shape[dim], device="meta").split(sizes)
+    bounds = pairwise(accumulate(map(len, pieces), initial=0))
+    with torch.inference_mode(weight.is_inference()):
+        return [_cut(weight, dim, start, stop) for start, stop in bounds]
+
+
 def _pick_experts(weight: AffineQuantizedTensor, index: int | slice) -> Tensor:
     tensors = {
         name: tensor if name in INPUT_FIELDS else tensor[index]
@@ -75,7 +88,9 @@ def _cut(
     if spec.experts is not None and dim == 0:
         return _pick_experts(weight, slice(start, stop))
     axis = int((dim == len(spec.shape) - 1) != spec.transposed)
-    _check_cut(start, stop, spec.shape[dim], weight.layout.cut_multiple(axis), str(weight.layout))
+    layout, size = weight.layout, spec.shape[dim]
+    advice = layout.advice_for_cut(axis, math.gcd(start, stop % size))
+    _check_cut(start, stop, size, layout.cut_multiple(axis), str(layout), advice)
     if axis == 1:
         return _cut_inputs(weight, start, stop)
     tensors = _cut_codes(weight, 0, start, stop)
@@ -88,20 +103,18 @@ def _cut_inputs(weight: AffineQuantizedTensor, start: int, stop: int) -> Tensor:
     if weight.left is not None:
         raise ValueError(
             "This weight's rotation mixes all of its inputs, so the input axis cannot be cut; "
-            "quantize it with rotation='block' or rotation=None."
-        )
-    if weight.quant_bias is not None or weight.bias_correction is not None:
-        raise ValueError(
-            "This weight's calibrated bias sums over all of its inputs, so the input axis "
-            "cannot be cut; cut the float weight first."
+            "quantize it with rotation='block' or rotation=None, as for_tensor_parallel does."
         )
     width = stop - start
     rows, columns = 1, width
     if weight.right is not None:
-        _check_cut(start, stop, spec.in_features, spec.columns, "The block rotation")
+        advice = f"block_size={math.gcd(start, stop, 128)}"
+        _check_cut(start, stop, spec.in_features, spec.columns, "The block rotation", advice)
         rows, columns = -(-width // spec.columns), spec.columns
     tensors = _cut_codes(weight, 1, start, start + rows * columns)
     tensors |= {n: tensors[n][start:stop] for n in ("shift", "pre_scale") if n in tensors}
+    if start:  # the slices' outputs are summed, so only the first carries the constant terms
+        tensors |= {n: torch.zeros_like(tensors[n]) for n in OUTPUT_FIELDS if n in tensors}
     spec = replace(spec, in_features=width, rows=rows, columns=columns)
     return type(weight)(
         tensors, replace(spec, fingerprint=fingerprint(spec, tensors)), weight.dtype
@@ -115,9 +128,9 @@ def _cut_codes(
     return {name: packed.get(name, tensor) for name, tensor in weight._inner().items()}
 
 
-def _check_cut(start: int, stop: int, size: int, multiple: int, owner: str) -> None:
+def _check_cut(start: int, stop: int, size: int, multiple: int, owner: str, advice: str) -> None:
     if start % multiple or (stop % multiple and stop != size):
         raise ValueError(
             f"{owner} can be cut on this axis only at multiples of {multiple}, "
-            f"not at {start}:{stop}."
+            f"not at {start}:{stop}; quantize with {advice}."
         )

@@ -6,8 +6,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
+from torch._C import _len_torch_dispatch_stack as _open_modes
+from torch.compiler import is_compiling
 
-from ..kernels import FLOAT_DTYPES, Linear, PackedWeight, TokenRule
+from ..kernels import FLOAT_DTYPES, PackedWeight, Prepared, TokenRule, forced_backend, prepare
 from ..layouts import GROUP_SIZE, LAYOUTS, Layout, Packed, Plain, ceil_div
 from ..transforms import Transform
 from . import saved_format
@@ -42,7 +45,7 @@ class AffineQuantizedTensor(QuantizedTensor):
     bias_correction: Tensor | None = None
 
     # Kernels that were prepared for these tensors, by the back end that use_backend forced.
-    _kernels: dict[str | None, Linear]
+    _kernels: dict[str | None, Prepared]
     _unsupported_advice = "call .dequantize() on the weight to get a float tensor"
 
     def __new__(
@@ -169,6 +172,13 @@ class AffineQuantizedTensor(QuantizedTensor):
             tensors, replace(self.spec, layout=layout.name, config=config), self.dtype
         )
 
+    def with_tensors(self, **changes: Tensor | None) -> "AffineQuantizedTensor":
+        """A weight with some inner tensors replaced or removed. It shares the others."""
+        tensors = _present({**self._inner(), **changes})
+        check_tensors(self.spec, tensors)
+        spec = replace(self.spec, fingerprint=fingerprint(self.spec, tensors))
+        return type(self)(tensors, spec, self.dtype)
+
     def token_rule(self) -> TokenRule:
         spec = self.spec
         return TokenRule(
@@ -197,6 +207,20 @@ class AffineQuantizedTensor(QuantizedTensor):
             self.quant_bias,
             self.bias_correction,
         )
+
+    def _kernel(self, x: Tensor) -> Prepared | None:
+        """The layer, bound to its back end; None if a tracer must see the operators instead.
+
+        Going through the operators would triple a small layer's time.
+        """
+        if is_compiling() or type(x) is not Tensor or _open_modes() or _is_tracing() or x.is_meta:
+            return None
+        backend = forced_backend.get()
+        kernel = self._kernels.get(backend)
+        if kernel is None:
+            kernel = prepare(self.qdata.device, self.token_rule(), self.packed_weight())
+            self._kernels[backend] = kernel
+        return kernel
 
     def _packed(self) -> Packed:
         return Packed(self.qdata, self.scale, self.group_scale)

@@ -36,8 +36,8 @@ def make_rotation(
         rows = math.ceil(width / columns)
     else:
         raise ValueError(f"rotation must be one of {ROTATIONS}, and 'heads' needs head_dim.")
-    left = None if kind == "block" else _signed_factor(rows, seed, side=0)
-    right = None if kind == "heads" else _signed_factor(columns, seed, side=1)
+    left = None if kind == "block" else signed_orthogonal(rows, seed, side=0).float()
+    right = None if kind == "heads" else signed_orthogonal(columns, seed, side=1).float()
     return Transform(width, rows, columns, left, right)
 
 
@@ -75,7 +75,8 @@ def _fits_ascend(rows: int, columns: int) -> bool:
     return max(rows, columns) <= _MAX_FACTOR and columns % _COLUMN_MULTIPLE == 0
 
 
-def _signed_factor(size: int, seed: int, side: int) -> Tensor:
+def signed_orthogonal(size: int, seed: int, side: int) -> Tensor:
+    """A float64 flat orthogonal matrix. Each `side` draws other signs from the seed."""
     # Without random signs, a constant input would pile up in a single output.
     signs = np.random.default_rng([seed, side, size]).choice([-1.0, 1.0], size=(size, 1))
-    return torch.from_numpy((signs * flat_orthogonal(size)).astype(np.float32))
+    return torch.from_numpy(signs * flat_orthogonal(size))

@@ -1,6 +1,7 @@
 """The native CPU back end: C++ kernels that work straight from the packed words."""
 
+from .layer import Layer as prepare  # noqa: N813
 from .library import route, unavailable_reason
-from .operators import accumulate, matmul, prepare, quantize
+from .operators import accumulate, matmul, quantize
 
 __all__ = ["accumulate", "matmul", "prepare", "quantize", "route", "unavailable_reason"]

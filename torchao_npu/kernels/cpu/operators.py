@@ -5,11 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ..operands import FLOAT_DTYPES, Linear, Norm, PackedWeight, TokenRule
+from ..operands import FLOAT_DTYPES, Norm, PackedWeight, TokenRule
 from . import library
-from .binding import DTYPE_CODES, Binding, check, check_bits
-
-_FLOAT_CODES = {dtype: DTYPE_CODES[dtype] for dtype in FLOAT_DTYPES}
+from .binding import DTYPE_CODES, Binding, check_bits
 
 
 def quantize(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
@@ -68,62 +66,3 @@ def _multiply(
         *(y.data_ptr(), DTYPE_CODES[dtype], *binding.bias(bias, weight.out_features)),
     )
     return y
-
-
-def prepare(rule: TokenRule, weight: PackedWeight) -> Linear:
-    """The whole layer, as a function of tokens (..., width) and a bias.
-
-    Decoding calls it hundreds of times a token, so the operands are checked again only after
-    one of them has moved.
-    """
-    if rule.rows * rule.columns != weight.width:
-        raise ValueError(
-            f"tokens of {rule.rows} x {rule.columns} codes do not fit a weight of width "
-            f"{weight.width}"
-        )
-    run, thread_count, data_ptr = library.require().linear, torch.get_num_threads, Tensor.data_ptr
-    width, out_features = rule.width, weight.out_features
-    tensors = [operand for operand in (*rule, *weight) if isinstance(operand, Tensor)]
-
-    def bind() -> tuple[list[int] | None, bytes, bytes, Binding]:
-        binding = Binding()
-        bound = binding.rule(rule), binding.weight(weight)
-        return (None if binding.copied else [*map(data_ptr, tensors)], *bound, binding)
-
-    # One tuple, replaced whole, so that other threads never see half of it. Copies stay out.
-    cached = (*bind()[:3], None)
-
-    def linear(x: Tensor, bias: Tensor | None) -> Tensor:
-        nonlocal cached
-        addresses, bound_rule, bound_weight, _binding = cached
-        if addresses != [*map(data_ptr, tensors)]:
-            addresses, bound_rule, bound_weight, _binding = bind()
-            cached = (addresses, bound_rule, bound_weight, None)
-
-        *leading, last = x.shape or (None,)
-        dtype, x = _FLOAT_CODES.get(x.dtype), x.contiguous()
-        if last != width or dtype is None or not x.is_cpu or not (address := x.data_ptr()):
-            check("x", x, (*leading, width), *FLOAT_DTYPES)
-            address = 0  # only an input without tokens passes that check
-        bias_address = bias_dtype = 0
-        if bias is not None:
-            check("bias", bias, (out_features,), *FLOAT_DTYPES)
-            bias = bias.contiguous()
-            bias_address, bias_dtype = bias.data_ptr(), _FLOAT_CODES[bias.dtype]
-
-        y = x.new_empty((*leading, out_features))
-        run(
-            library.rank,
-            thread_count(),
-            address,
-            dtype,
-            math.prod(leading),
-            bound_rule,
-            bound_weight,
-            y.data_ptr(),
-            bias_address,
-            bias_dtype,
-        )
-        return y
-
-    return linear

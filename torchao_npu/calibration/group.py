@@ -1,12 +1,11 @@
-"""Calibrating one block."""
+"""Calibrating one group of layers, and measuring the result."""
 
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 
-from ..config import widened
-from ..layers import Slot
+from ..quantize import install_weight
 from ..tensor import AffineQuantizedTensor
 from . import ranks
 from .inputs import InputFitter
@@ -21,26 +20,29 @@ from .workbench import Workbench
 _TOLERATED_GROWTH = 1.5
 
 
-def calibrate_block(bench: Workbench, recipes: dict[Slot, Recipe]) -> dict[Group, list[Solved]]:
-    """Solve each group that the data reaches, and put its weights into `bench.rounded`."""
-    solved = {}
-    for group in bench.groups:
-        fitter = InputFitter(bench, group)
-        if fitter.reached:
-            recipe, fit = fit_input(fitter, recipes[group.slots[0]])
-            del fitter  # its statistics are large
-            solved[group] = solve_group(bench, group, recipe, fit)
-            bench.install({layer.slot: layer.weight() for layer in solved[group]})
-    return solved
+def calibrate_group(bench: Workbench, group: Group, recipe: Recipe) -> list[Solved]:
+    """Solve a group and put its weights into `bench.rounded`. Empty if no data reaches it."""
+    fitter = InputFitter(bench, group)
+    if not fitter.reached:
+        return []
+    recipe, fit = _fit_input(fitter, recipe)
+    del fitter  # its statistics are large
+    return install(bench, solve_group(bench, group, recipe, fit))
 
 
-def fit_input(fitter: InputFitter, recipe: Recipe) -> tuple[Recipe, InputFit]:
+def install(bench: Workbench, layers: list[Solved]) -> list[Solved]:
+    for layer in layers:
+        install_weight(bench.inside(bench.rounded, layer.slot), layer.weight())
+    return layers
+
+
+def _fit_input(fitter: InputFitter, recipe: Recipe) -> tuple[Recipe, InputFit]:
     fit = fitter.fit(recipe)
     if recipe.widen_if_uneven:
         rotated = replace(recipe, config=replace(recipe.config, rotation="kronecker"))
         if fitter.score(fit) > _TOLERATED_GROWTH * fitter.score(fitter.fit(rotated)):
             note = "8 bits: its input is too uneven without an online transform"
-            recipe = replace(recipe, config=widened(recipe.config), note=note)
+            recipe = replace(recipe, config=recipe.wide, note=note)
             fit = fitter.fit(recipe)
     return recipe, fit
 

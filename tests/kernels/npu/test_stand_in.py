@@ -1,0 +1,52 @@
+"""The stand-in against the vendor's printed examples and documented limits."""
+
+import npu_stand_in as npu
+import pytest
+import torch
+
+
+def test_the_printed_examples():
+    codes, scale = npu.npu_dynamic_quant(torch.tensor([[0.7261, 0.3726, 0.9126]]).half())
+    assert (codes.tolist(), round(float(scale), 4)) == ([[101, 52, 127]], 0.0072)
+    x, smooth = torch.tensor([[0.6680, 0.9492, 0.0845]]), torch.tensor([0.8042, 0.0884, 0.8901])
+    codes, scale = npu.npu_dynamic_quant(x.half(), smooth_scales=smooth.half())
+    assert (codes.tolist(), round(float(scale), 4)) == ([[127, 20, 18]], 0.0042)
+    words = npu.npu_trans_quant_param(
+        torch.tensor([1.0458984375, 0.1741943359375, 0.1]), torch.tensor([1.0, -2.0, 0.0])
+    )
+    assert words.tolist() == [70507248869376, 140463653937152, 0x40003DCCC000]
+    assert npu.pack(torch.tensor([1, 2, 3, 4, 5, 6, 7, -8])).tolist() == [-2023406815]
+
+
+WORDS, BYTES = torch.ones(16, 4, dtype=torch.int32), torch.ones(16, 32, dtype=torch.int8)
+HALF = {"pertoken_scale": torch.ones(16), "output_dtype": torch.float16}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: npu.npu_dynamic_quant(torch.ones(2, 8)),
+        lambda: npu.npu_dynamic_quant(torch.ones(8).half()),
+        lambda: npu.npu_dynamic_quant(torch.ones(2, 9).half(), dst_type=torch.quint4x2),
+        lambda: npu.npu_dynamic_quant(torch.ones(0, 8).half()),
+        lambda: npu.npu_kronecker_quant(torch.ones(1, 4, 4).half(), *[torch.eye(4).half()] * 2),
+        lambda: npu.npu_kronecker_quant(torch.ones(1, 4, 8).half(), *[torch.eye(8).half()] * 2),
+        lambda: npu.npu_kronecker_quant(
+            torch.ones(1, 264, 264).half(), *[torch.eye(264).half()] * 2
+        ),
+        lambda: npu.npu_quant_matmul(WORDS, WORDS.T.contiguous(), torch.ones(16), **HALF),
+        lambda: npu.npu_quant_matmul(WORDS, WORDS.T, torch.ones(16, 1), **HALF),
+        lambda: npu.npu_quant_matmul(WORDS, WORDS.T, torch.ones(16).half(), **HALF),
+        lambda: npu.npu_quant_matmul(WORDS[:3], WORDS.T, torch.ones(16), **HALF),
+        lambda: npu.npu_quant_matmul(WORDS, WORDS.T, torch.ones(16), output_dtype=torch.bfloat16),
+        lambda: npu.npu_quant_matmul(WORDS, WORDS.T, torch.ones(16), output_dtype=torch.int32),
+        lambda: npu.npu_quant_matmul(BYTES, WORDS.T, torch.ones(16), **HALF),
+        lambda: npu.npu_quant_matmul(BYTES, BYTES.T, torch.ones(16), output_dtype=torch.float32),
+        lambda: npu.npu_quant_matmul(
+            BYTES.repeat(1, 2048), BYTES.repeat(1, 2048).T, torch.ones(16)
+        ),
+    ],
+)
+def test_what_a_device_rejects(call):
+    with pytest.raises(npu.RejectedError):
+        call()

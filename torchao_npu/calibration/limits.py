@@ -1,0 +1,68 @@
+"""Keeping calibration to what a server's checkpoint format, or a split over ranks, can hold."""
+
+from dataclasses import replace
+
+from ..config import BaseConfig, NPUW4A4Config, widened
+from ..layers import Slot, is_layer, is_row_parallel
+from ..models.parallel import config_for_shards
+from ..models.wiring import Wiring, find_wiring
+from ..transforms import server_shape
+from .batches import Batch
+from .recipe import Recipe
+from .source import Source
+
+
+def make_recipes(
+    configs: dict[Slot, BaseConfig], exportable: bool, parallel_size: int
+) -> dict[Slot, Recipe]:
+    if exportable:
+        return {slot: _exportable(slot, config, parallel_size) for slot, config in configs.items()}
+    configs = {slot: config_for_shards(slot, c, parallel_size) for slot, c in configs.items()}
+    return {slot: Recipe(config, widened(config)) for slot, config in configs.items()}
+
+
+def limit_to_foldable(
+    source: Source, recipes: dict[Slot, Recipe], probe: Batch, exportable: bool
+) -> tuple[dict[Slot, Recipe], Wiring]:
+    """Allow only the scales and shifts that a norm or an earlier layer can take over."""
+    with source.paging():
+        wiring = find_wiring(source.model, probe.inputs)
+    by_module = {slot.module: slot for slot in recipes if is_layer(slot.module)}
+    recipes = dict(recipes)
+    for site in (site for site in wiring.norms if site.can_scale()):
+        slots = [by_module.get(reader) for reader in site.readers.values()]
+        configs = {slot and recipes[slot].config for slot in slots}
+        if exportable and len(configs) > 1:
+            raise ValueError(
+                f"{', '.join(site.readers)} share an input, so a server needs them to share "
+                "a scheme; give them one config."
+            )
+        for slot in filter(None, slots):
+            # Only a static layer's int32 bias can give back what a shift takes out.
+            shift = recipes[slot].shift or getattr(recipes[slot].config, "static", False)
+            recipes[slot] = replace(recipes[slot], scales=True, shift=shift)
+    for link in wiring.links:
+        slot = by_module.get(link.target)
+        if slot and (exportable or getattr(recipes[slot].config, "static", False)):
+            recipes[slot] = replace(recipes[slot], scales=True, ties=link.rows, shift=False)
+    return recipes, wiring
+
+
+def _exportable(slot: Slot, config: BaseConfig, parallel_size: int) -> Recipe:
+    wide = replace(widened(config), rotation=None)
+    plain = Recipe(replace(config, rotation=None), wide, shift=False, scales=False, clip=False)
+    if not is_layer(slot.module):
+        return replace(plain, config=wide, note="8 bits: servers take no 4-bit experts")
+    if not isinstance(config, NPUW4A4Config):
+        return plain
+    rows, width = slot.matrix.shape
+    sharded = parallel_size > 1 and is_row_parallel(slot.path)
+    if width % (8 * parallel_size if sharded else 8) or rows % 8:
+        return replace(plain, config=wide, note="8 bits: its shape does not fill int4 words")
+    if config.rotation is None:
+        return plain
+    if sharded:
+        return replace(plain, widen_if_uneven=True)
+    if server_shape(width) is None:
+        return replace(plain, config=wide, note="8 bits: the server cannot rotate its width")
+    return replace(plain, config=replace(config, rotation="kronecker"), clip=True)

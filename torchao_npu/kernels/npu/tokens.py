@@ -1,0 +1,114 @@
+"""Quantizing tokens on an NPU: one vendor operator where there is one, else float32 steps."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...layouts import ceil_div
+from .. import reference
+from ..operands import Norm, TokenRule
+from .vendor import HALF_DTYPES, round_and_saturate, vendor
+
+_MAX_FACTOR, _MAX_KRONECKER_TOKENS = 256, 32768
+
+_KRONECKER, _DYNAMIC = "npu_kronecker_quant", "npu_dynamic_quant"
+_STATIC, _COMPOSED = "npu_quantize", "float32 steps + npu_quantize"
+
+
+def quantize_route(rule: TokenRule, dtype: torch.dtype) -> str:
+    if rule.static_scale is not None:
+        return _STATIC
+    if dtype not in HALF_DTYPES:
+        return _COMPOSED
+    if rule.mixes:
+        fits = max(rule.rows, rule.columns) <= _MAX_FACTOR and rule.columns % 8 == 0
+        return _KRONECKER if rule.bits == 4 and fits else _COMPOSED
+    # Scaling in 16 bits would move more 8-bit codes than the transform's own rounding does.
+    plain = rule.shift is None and (rule.pre_scale is None or rule.bits == 4)
+    return _DYNAMIC if plain and _takes_whole_range(rule) else _COMPOSED
+
+
+def quantize(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
+    if len(x) == 0:  # the operators take no empty tensor
+        width = rule.rows * rule.columns
+        shape, dtype = (ceil_div(width, 8), torch.int32) if rule.bits == 4 else (width, torch.int8)
+        return x.new_empty((0, shape), dtype=dtype), x.new_empty(0, dtype=torch.float32)
+    if norm is not None and _fuses_norm(rule, x.dtype):
+        if rule.static_scale is None or rule.static_offset is None:
+            return add_quantize(x, torch.zeros_like(x), rule, norm)[:2]
+        operands = *_folded(norm, rule, x.dtype), rule.static_scale.to(x.dtype)
+        offset = rule.static_offset.to(torch.int8)
+        codes = vendor().npu_rms_norm_quant(x.contiguous(), *operands, offset, norm.eps)
+        return codes, rule.static_scale.repeat(len(x))
+    route = quantize_route(rule, x.dtype)
+    if route == _KRONECKER:
+        return _kronecker(x, rule, norm)
+    if route == _DYNAMIC and norm is None:
+        smooth = None if rule.pre_scale is None else rule.pre_scale.to(x.dtype)
+        dtype = torch.quint4x2 if rule.bits == 4 else torch.int8
+        return vendor().npu_dynamic_quant(x.contiguous(), smooth_scales=smooth, dst_type=dtype)
+    z = reference.transform_tokens(x, rule, norm).contiguous()
+    if rule.static_scale is not None and rule.static_offset is not None:
+        scale, offset = (t.repeat(z.shape[1]) for t in (rule.static_scale, rule.static_offset))
+        codes = vendor().npu_quantize(z, scale, offset.int(), torch.qint8, -1, True)
+        return codes, rule.static_scale.repeat(len(x))
+    scale = rule.clip_ratio * z.abs().amax(-1, keepdim=True) / (2 ** (rule.bits - 1) - 1)
+    scale = scale.where(scale.isfinite(), torch.nan)
+    return round_and_saturate((z / scale).where(scale > 0, 0), rule.bits), scale[:, 0]
+
+
+def add_quantize(
+    x: Tensor, residual: Tensor, rule: TokenRule, norm: Norm
+) -> tuple[Tensor, Tensor, Tensor]:
+    if len(x) == 0 or not _fuses_norm(rule, x.dtype):
+        total = x + residual
+        return *quantize(total, rule, norm), total
+    both, (gain, bias) = (x.contiguous(), residual.contiguous()), _folded(norm, rule, x.dtype)
+    if rule.static_scale is None or rule.static_offset is None:
+        dtype = torch.quint4x2 if rule.bits == 4 else torch.int8
+        codes, _, total, scale, _ = vendor().npu_add_rms_norm_dynamic_quant(
+            *both, gain, beta=bias, epsilon=norm.eps, y_dtype=dtype
+        )
+        return codes, scale, total
+    scale, offset = (t.repeat(rule.width) for t in (rule.static_scale, rule.static_offset))
+    steps = (scale, offset.int()) if x.dtype == torch.float16 else (scale.to(x), offset.to(x))
+    codes, _, total = vendor().npu_add_rms_norm_quant(*both, gain, *steps, bias, epsilon=norm.eps)
+    return codes, rule.static_scale.repeat(len(x)), total
+
+
+def _takes_whole_range(rule: TokenRule) -> bool:
+    return rule.clip_ratio == 1 and (rule.bits == 8 or rule.width % 8 == 0)
+
+
+def _fuses_norm(rule: TokenRule, dtype: torch.dtype) -> bool:
+    return dtype in HALF_DTYPES and not rule.mixes and _takes_whole_range(rule)
+
+
+def _folded(norm: Norm, rule: TokenRule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The norm's weight and bias, with the rule's shift and channel scales in them."""
+    gain, bias = norm.weight, torch.zeros_like(norm.weight) if norm.bias is None else norm.bias
+    bias = bias if rule.shift is None else bias - rule.shift
+    if rule.pre_scale is not None:
+        gain, bias = gain * rule.pre_scale, bias * rule.pre_scale
+    return gain.to(dtype), bias.to(dtype)
+
+
+def _kronecker(x: Tensor, rule: TokenRule, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    dtype, size = x.dtype, None
+    if norm is not None or rule.shift is not None or rule.pre_scale is not None:
+        unmixed = rule._replace(rows=1, columns=rule.width, left=None, right=None)
+        x = reference.transform_tokens(x, unmixed, norm)
+    if dtype == torch.float16:  # the operator's sums would overflow near 65504
+        size = x.abs().amax(-1, keepdim=True).float()
+        x = x / size.where(size > 0, 1)
+    x = F.pad(x.to(dtype), (0, rule.rows * rule.columns - rule.width)).contiguous()
+    left, right = (
+        torch.eye(side, dtype=dtype, device=x.device) if factor is None else factor.to(dtype)
+        for factor, side in ((rule.left, rule.rows), (rule.right, rule.columns))
+    )
+    parts = [
+        vendor().npu_kronecker_quant(tokens, left.mT.contiguous(), right, rule.clip_ratio)
+        for tokens in x.view(-1, rule.rows, rule.columns).split(_MAX_KRONECKER_TOKENS)
+    ]
+    codes, scale = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+    return codes.flatten(1), scale if size is None else scale * size[:, 0]

@@ -1,0 +1,110 @@
+"""What torch_npu's `npu_quant_matmul` and `npu_trans_quant_param` compute, on any device."""
+
+import torch
+from torch import Tensor
+
+from ..layouts.nibbles import unpack_nibbles
+from .backends import backend_for
+from .operands import PackedWeight
+
+OUTPUT_DTYPES = (torch.int8, torch.float16, torch.bfloat16, torch.int32)
+
+# The 64-bit scale: float32 bits with 10 of the mantissa, then a 9-bit offset and a marker.
+_KEPT_BITS, _OFFSET_SHIFT, _MARKER = -(1 << 13), 37, 1 << 46
+
+
+def quant_matmul(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    offset: Tensor | None,
+    pertoken_scale: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """`x` (..., K) times the transpose of `weight` (..., N, K), both int8 or both packed int4."""
+    backend = backend_for(x.device)
+    encodes = scale.dtype == torch.float32 and dtype in (torch.int8, torch.float16)
+    encodes = encodes and pertoken_scale is None
+    if getattr(backend, "PACKS_CODES", False):
+        from .npu.vendor import vendor
+
+        scale = vendor().npu_trans_quant_param(scale, offset) if encodes else scale
+        tokens = x.flatten(0, -2) if weight.dim() == 2 else x
+        y = vendor().npu_quant_matmul(
+            tokens.contiguous(),
+            weight.mT,
+            scale,
+            offset=offset,
+            pertoken_scale=pertoken_scale,
+            bias=bias,
+            output_dtype=dtype,
+        )
+        return y.view(*x.shape[:-1], -1) if weight.dim() == 2 else y
+    sums = _sums(backend, x, weight)
+    for name, operand in (("scale", scale), ("offset", offset), ("bias", bias)):
+        if operand is not None and operand.shape[-1:] not in ((1,), sums.shape[-1:]):
+            raise ValueError(
+                f"{name} needs one value, or one for each of {sums.shape[-1]} outputs, "
+                f"not the shape {tuple(operand.shape)}."
+            )
+    if bias is not None and not bias.is_floating_point():
+        sums, bias = sums + bias.int(), None
+    if dtype == torch.int32:
+        return sums
+    scale = encode_scale(scale, offset) if encodes else scale
+    if not scale.is_floating_point():
+        scale, stored = _decode_scale(scale)
+        offset = stored if encodes or offset is None else stored.where(stored != 0, offset)
+    y = sums.float() * scale.float()
+    if pertoken_scale is not None:
+        y = y * _per_token(pertoken_scale, y)
+    y = y if bias is None else y + bias.float()
+    if dtype != torch.int8:
+        return y.to(dtype)
+    return (y.round() if offset is None else y.round() + offset.round()).clamp(-128, 127).to(dtype)
+
+
+def encode_scale(scale: Tensor, offset: Tensor | None = None) -> Tensor:
+    bits = (scale.contiguous().view(torch.int32) & _KEPT_BITS).long() & 0xFFFFFFFF | _MARKER
+    if offset is None:
+        return bits
+    return bits | (offset.round().clamp(-256, 255).long() & 0x1FF) << _OFFSET_SHIFT
+
+
+def _decode_scale(encoded: Tensor) -> tuple[Tensor, Tensor]:
+    encoded = encoded.view(torch.int64)
+    offset = (((encoded >> _OFFSET_SHIFT) & 0x1FF) ^ 256) - 256
+    return (encoded.int() & _KEPT_BITS).view(torch.float32), offset.float()
+
+
+def _per_token(scale: Tensor, y: Tensor) -> Tensor:
+    if scale.numel() == y.shape[:-1].numel():
+        return scale.float().reshape(*y.shape[:-1], 1)
+    if scale.shape != y.shape[-2:-1]:
+        raise ValueError(
+            f"pertoken_scale needs one value for each of {y.shape[:-1].numel()} tokens, "
+            f"not the shape {tuple(scale.shape)}; pass it to forward."
+        )
+    return scale.float()[:, None]
+
+
+def _sums(backend: object, x: Tensor, weight: Tensor) -> Tensor:
+    if weight.dim() > 2:
+        lead = torch.broadcast_shapes(x.shape[:-2], weight.shape[:-2])
+        pairs = (t.expand(*lead, *t.shape[-2:]).flatten(0, -3) for t in (x, weight))
+        sums = [_sums(backend, *pair) for pair in zip(*pairs, strict=True)]
+        return torch.stack(sums).unflatten(0, lead)
+    packed = x.dtype == torch.int32
+    codes = unpack_nibbles(x) if packed else x
+    layout = "int4pack" if packed else "int8"
+    if packed and weight.shape[1] == codes.shape[-1]:  # packed along N: the transpose is (K, N/8)
+        weight, layout = unpack_nibbles(weight.mT).mT, "int8"
+    elif weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"The input has {x.shape[-1]} values a token, but the weight {weight.shape[1]} a row."
+        )
+    ones = weight.new_ones((len(weight), 1), dtype=torch.float32)
+    rows = PackedWeight(layout, len(weight), codes.shape[-1], weight, ones)
+    sums = backend.accumulate(codes.reshape(-1, rows.width), 4 if packed else 8, rows)  # type: ignore[attr-defined]
+    return sums.view(*x.shape[:-1], len(weight))

@@ -1,0 +1,50 @@
+"""Which config each layer of a model gets."""
+
+import re
+from collections.abc import Callable
+
+from torch import nn
+from torchao.quantization import FqnToConfig
+
+from .config import BaseConfig
+from .layers import Slot, skip_head, slots
+
+Filter = Callable[[nn.Module, str], bool]
+
+
+def chosen_configs(
+    model: nn.Module, config: object, filter_fn: Filter | None
+) -> dict[Slot, BaseConfig]:
+    """`filter_fn=None` means `skip_head`."""
+    if not isinstance(config, BaseConfig | FqnToConfig):
+        raise TypeError(
+            f"config must be one such as NPUW4A4Config(), or an FqnToConfig, not {config!r}."
+        )
+    configs = {}
+    for slot in slots(model):
+        chosen = _config_for(slot, config, filter_fn)
+        if isinstance(chosen, BaseConfig):
+            configs[slot] = chosen
+        elif chosen is not None:
+            raise TypeError(f"{slot.name} has {type(chosen).__name__}, which is not our config.")
+    if not configs:
+        raise ValueError("No layer is selected; check filter_fn, or the names in FqnToConfig.")
+    return configs
+
+
+def _config_for(slot: Slot, config: BaseConfig | FqnToConfig, filter_fn: Filter | None) -> object:
+    """Names rank as in torchao: exact before regex, and a parameter's before its module's."""
+    wanted = (filter_fn or skip_head)(slot.module, slot.path)
+    if isinstance(config, BaseConfig):
+        return config if wanted else None
+    rules = config.fqn_to_config
+    if filter_fn is not None and not wanted:
+        return None
+    for name in (slot.key, slot.path):
+        if name in rules:  # naming a head outright selects it
+            return rules[name]
+    for name in (slot.key, slot.path):
+        for pattern, chosen in rules.items():
+            if pattern.startswith("re:") and re.fullmatch(pattern[3:], name):
+                return chosen if wanted else None
+    return rules.get("_default") if wanted else None
