@@ -2,7 +2,14 @@
 
 from . import quantize  # noqa: F401  (registers the quantize_ handlers)
 from .calibration import calibrate_
-from .checkpoints import save_pretrained
+from .checkpoints import (
+    export_ascend,
+    export_qqq,
+    load_ascend,
+    load_qqq,
+    quantization_config,
+    save_pretrained,
+)
 from .config import MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
 from .kernels import use_backend
 from .layers import skip_head
@@ -27,8 +34,13 @@ __all__ = [
     "RMSNorm",
     "SplitLinear",
     "calibrate_",
+    "export_ascend",
+    "export_qqq",
     "for_tensor_parallel",
     "fuse_norms_",
+    "load_ascend",
+    "load_qqq",
+    "quantization_config",
     "rotate_",
     "save_pretrained",
     "skip_head",

@@ -1,7 +1,9 @@
 """The configs that `quantize_` and `calibrate_` take."""
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Real
 from typing import cast
 
@@ -118,6 +120,17 @@ class MarlinQQQConfig(BaseConfig):
 
 
 CONFIGS = (NPUW4A4Config, NPUW4A8Config, NPUW8A8Config, MarlinQQQConfig)
+
+# By the names that the command line and reports use.
+SCHEMES: dict[str, Callable[..., BaseConfig]] = {
+    "w4a4": NPUW4A4Config,
+    "w4a8": NPUW4A8Config,
+    "w8a8": NPUW8A8Config,
+    "w8a8-static": partial(NPUW8A8Config, static=True),
+    "qqq": MarlinQQQConfig,
+    "qqq-g128": partial(MarlinQQQConfig, group_size=128),
+}
+DYNAMIC_SCHEMES = [name for name in SCHEMES if not name.endswith("static")]
 
 
 def scheme_for(config: BaseConfig, width: int) -> Scheme:

@@ -2,5 +2,6 @@
 
 from .report import Report
 from .run import calibrate_, calibrate_streamed
+from .source import Source
 
-__all__ = ["Report", "calibrate_", "calibrate_streamed"]
+__all__ = ["Report", "Source", "calibrate_", "calibrate_streamed"]

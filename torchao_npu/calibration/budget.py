@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..config import scheme_for
 from ..layers import Slot
+from ..models.copies import twin
 from ..progress import progress
 from . import ranks
 from .batches import Batch
@@ -20,7 +21,7 @@ from .group import calibrate_group
 from .recipe import Recipe
 from .source import Source
 from .structure import Group, Structure
-from .workbench import Workbench, twin, without_padding
+from .workbench import Workbench, without_padding
 
 _FITTED_BATCHES = 5
 # An error is followed through this many blocks. From there the residual stream is taken to

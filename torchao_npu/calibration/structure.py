@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -64,8 +64,7 @@ def find_structure(model: nn.Module, selected: list[Slot], batches: list[Batch])
                 continue
             if block is None:
                 # With no chain at all, the model as a whole is the block.
-                path = commonprefix([slot.path.split(".") for slot in members]) if chains else []
-                block = model.get_submodule(".".join(path))
+                block = _smallest_holder(model, members) if chains else model
             once = all(watcher.most_calls[s.module] == 1 and is_layer(s.module) for s in members)
             groups[block].append(Group(members, once))
     chains = [chain for chain in chains if any(block in groups for block in chain.blocks)]
@@ -131,7 +130,7 @@ class _Watcher:
                 yield from self.chains(child)
             return
         starts = [0, *(index + 1 for index, link in enumerate(joined) if not link), len(blocks)]
-        for start, stop in zip(starts, starts[1:], strict=False):
+        for start, stop in pairwise(starts):
             yield Chain(blocks[start:stop], [call.outline for call in calls[start:stop]])
 
     def shared_inputs(self) -> list[list[Slot]]:
@@ -139,6 +138,12 @@ class _Watcher:
         for slot in sorted(self.selected, key=lambda s: self.times.get(s.module, len(self.times))):
             shared[self.first_reader.get(slot.module, slot)].append(slot)
         return list(shared.values())
+
+
+def _smallest_holder(model: nn.Module, slots: tuple[Slot, ...]) -> nn.Module:
+    layers = {slot.module for slot in slots}
+    callers = (m for m in model.modules() if not isinstance(m, nn.ModuleList | nn.ModuleDict))
+    return [module for module in callers if layers <= set(module.modules())][-1]
 
 
 def _verified(watcher: _Watcher, chain: Chain, probe: Batch) -> list[Chain]:

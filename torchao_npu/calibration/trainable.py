@@ -1,4 +1,4 @@
-"""Differentiable stand-ins for a solved group of layers. Gradients pass straight through rounding."""
+"""Differentiable stand-ins for solved layers. Gradients pass straight through rounding."""
 
 from dataclasses import replace
 

@@ -9,6 +9,7 @@ from ..config import describe
 from ..layers import Slot, is_layer
 from ..layouts import Plain
 from ..tensor import AffineQuantizedTensor
+from ..tensor.rounding import shortened
 from .factorizations import damped_solve
 from .recipe import InputFit, Recipe
 from .solver import solve
@@ -39,6 +40,7 @@ class Solved:
         fit, plain = self.fit, self.plain
         extras: dict[str, Tensor | None] = {"bias_correction": self.constant}
         if fit.static_scale is not None and fit.static_offset is not None:
+            plain = plain._replace(scale=shortened(plain.scale))
             total = -fit.static_offset * plain.codes.sum(-1)
             if self.constant is not None:
                 step = plain.scale[..., 0] * fit.static_scale

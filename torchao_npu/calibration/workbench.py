@@ -1,6 +1,5 @@
 """Float32 copies of one block, one exact and one being quantized, and their layers' inputs."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..layers import Slot, is_layer, slots
+from ..models.copies import twin
 from .calls import Enough, Sample, first_tensor, with_first_tensor
 from .structure import Group
 
@@ -127,12 +127,6 @@ class Workbench:
             for slot in (group.slots[0] for group in groups):
                 stack.enter_context(_tap(self.inside(copy, slot), partial(note, slot)))
             yield readings
-
-
-def twin(module: nn.Module) -> nn.Module:
-    """A copy with parameters of its own, which share the original's memory."""
-    shared = {id(p): nn.Parameter(p.detach(), False) for p in module.parameters()}
-    return copy.deepcopy(module, shared)
 
 
 def without_padding(x: Tensor, sample: Sample) -> Tensor:

@@ -1,5 +1,15 @@
 """Model folders. transformers is imported only when one is read or written."""
 
+from .ascend import export_ascend, load_ascend
+from .on_load import quantization_config
+from .qqq import export_qqq, load_qqq
 from .saving import save_pretrained
 
-__all__ = ["save_pretrained"]
+__all__ = [
+    "export_ascend",
+    "export_qqq",
+    "load_ascend",
+    "load_qqq",
+    "quantization_config",
+    "save_pretrained",
+]

@@ -38,10 +38,6 @@ def find_folder(name: str) -> Path:
     return folder
 
 
-def is_quantized(folder: Path) -> bool:
-    return bool(read_json(folder / "config.json").get("quantization_config"))
-
-
 def load_config(folder: Path) -> Any:
     read_json(folder / "config.json")  # for its plain message
     transformers = require("transformers", "transformers")
@@ -68,7 +64,7 @@ def load_tokenizer(folder: Path) -> Any:
     return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def load_model(folder: Path, dtype: torch.dtype | None = None) -> Any:
+def load_pretrained(folder: Path, dtype: torch.dtype | None = None) -> Any:
     """The whole model on the CPU, in its saved dtype by default. No weight is left at random."""
     config, shards = load_config(folder), Shards(folder)
     try:

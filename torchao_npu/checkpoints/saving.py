@@ -10,9 +10,10 @@ from typing import Any
 from torchao.quantization import FqnToConfig
 
 from ..config import config_of
-from ..extras import require
 from ..layers import slots
+from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
+from .exporting import check_transformers_model
 from .staging import staged_folder
 
 
@@ -29,12 +30,13 @@ def save_pretrained(
     After `import torchao_npu`, `AutoModelForCausalLM.from_pretrained(folder)` reads it back.
     A folder that already holds a model is refused unless `overwrite` is set.
     """
-    transformers = require("transformers", "transformers")
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise TypeError(
-            f"save_pretrained takes a transformers model, not {type(model).__name__}; "
-            "save any other module with torch.save(model.state_dict(), path)."
-        )
+    check_transformers_model(model, "save_pretrained")
+    for name, module in model.named_modules():
+        own = module.unfused() if isinstance(module, FusedNorm) else module
+        if isinstance(own, RMSNorm) and own.bias is not None:
+            raise ValueError(
+                f"{name} has a bias, which from_pretrained would drop; use export_ascend."
+            )
     with staged_folder(folder, overwrite) as staging, _marked_as_quantized(model):
         # transformers cannot undo its loading conversions for quantized tensors.
         model.save_pretrained(staging, save_original_format=False, max_shard_size=max_shard_size)

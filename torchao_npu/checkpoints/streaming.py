@@ -10,7 +10,8 @@ from torch import nn
 from ..extras import require
 from ..layers import skip_head, slots
 from ..tensor import AffineQuantizedTensor
-from .loading import empty_model, is_quantized, load_config, load_model
+from .kinds import is_quantized, load_model
+from .loading import empty_model, load_config
 from .shards import Shards
 
 
@@ -28,6 +29,11 @@ class StreamedModel:
         for slot in slots(module):
             if slot[1:] in self._keys and slot.weight.is_meta:
                 _fill(*slot[1:], self._shards.read(self._keys[slot[1:]]))
+
+    def load_for_good(self) -> None:
+        """Read every weight, and free none again: they may be changed."""
+        self.load(self.model)
+        self._keys.clear()
 
     def release(self, module: nn.Module) -> None:
         """Free the weights under `module` that `load` read and that are still in float."""

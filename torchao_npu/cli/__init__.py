@@ -9,13 +9,16 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import evaluate, generate, inspect, quantize
+from . import bench, doctor, evaluate, export, generate, inspect, quantize
 
 COMMANDS: dict[str, Any] = {
     "quantize": quantize,
     "generate": generate,
     "eval": evaluate,
+    "export": export,
     "inspect": inspect,
+    "bench": bench,
+    "doctor": doctor,
 }
 
 

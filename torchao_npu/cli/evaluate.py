@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.loading import load_config, load_model
+from ..checkpoints.kinds import load_model
+from ..checkpoints.loading import load_config
 from ..evaluation.perplexity import evaluate
 from ..evaluation.text import read_windows
 from ..progress import progress

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.loading import is_quantized, load_config, load_model
+from ..checkpoints.kinds import is_quantized, load_model
+from ..checkpoints.loading import load_config
+from ..models.fusion import fuse_where_possible_
 from . import options, schemes
 
 
@@ -41,8 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.model} is quantized; --scheme float needs a float model.")
     else:
         model = load_model(folder, dtype)
+        schemes.quantize_head(arguments, model)
     options.check_language_model(model, arguments.model)
     model.to(arguments.device)
+    fuse_where_possible_(model)
     options.print_size_and_kernels(model)
     print()
     torch.manual_seed(arguments.seed)

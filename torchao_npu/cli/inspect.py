@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..checkpoints.loading import load_model
+from ..checkpoints.kinds import load_model
 from ..models import summary
 from . import options
 

@@ -29,13 +29,23 @@ def at_least(minimum: float, kind: type = int) -> Callable[[str], Any]:
 
 def add_model_arguments(parser: argparse.ArgumentParser, dtype_default: str) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
-    parser.add_argument("--device", type=_device, default="cpu", help="cpu (default), cuda or npu")
+    parser.add_argument("--device", type=device, default="cpu", help="cpu (default), cuda or npu")
     parser.add_argument("--dtype", type=str.lower, choices=DTYPES, help=f"default: {dtype_default}")
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT")
+
+
+def add_parallel_size(add_argument: Callable[..., Any]) -> None:
+    add_argument(
+        "--tensor-parallel-size",
+        type=at_least(1),
+        default=1,
+        metavar="N",
+        help="the number of ranks that will share the model; default: 1",
+    )
 
 
 def check_output(out: Path, source: Path, overwrite: bool) -> None:
@@ -88,7 +98,7 @@ def print_size_and_kernels(model: Any) -> None:
         print(f"note: {reason}")
 
 
-def _device(name: str) -> torch.device:
+def device(name: str) -> torch.device:
     name = name.lower()
     if name.startswith("npu"):
         try:

@@ -3,35 +3,31 @@
 import argparse
 import re
 from collections import OrderedDict
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torchao.quantization import FqnToConfig, quantize_
 
-from ..checkpoints.loading import is_quantized
+from ..calibration import Source, calibrate_streamed
+from ..checkpoints.kinds import is_quantized
 from ..checkpoints.streaming import StreamedModel
-from ..config import BaseConfig, MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
+from ..config import SCHEMES, BaseConfig, NPUW8A8Config
 from ..evaluation.text import read_windows
 from ..layers import skip_head, slots
+from ..models import rotate_
+from ..models.parallel import for_tensor_parallel
+from ..models.rotation import untie_head_
 from ..progress import progress
-from .options import at_least, context_length, needed_tokenizer
+from .options import add_parallel_size, at_least, context_length, needed_tokenizer
 
-SCHEMES: dict[str, Callable[..., BaseConfig]] = {
-    "w4a4": NPUW4A4Config,
-    "w4a8": NPUW4A8Config,
-    "w8a8": NPUW8A8Config,
-    "qqq": MarlinQQQConfig,
-    "qqq-g128": partial(MarlinQQQConfig, group_size=128),
-}
 _CALIBRATION_WINDOW = 512
-_CHOICES = ("scheme", "rotation", "skip", "layer", "calibration", "effort", "average_bits")
+_CALIBRATING = ("calibration", "effort", "average_bits", "exportable")
+_CHOICES = ("scheme", "rotation", "skip", "layer", "offline_rotation", *_CALIBRATING)
 
 
 def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
-    add = parser.add_argument_group("quantization (the output head stays in float)").add_argument
+    add = parser.add_argument_group("quantization").add_argument
     add("--scheme", type=str.lower, choices=[*SCHEMES, *more_schemes], help="default: w4a4")
     add(
         "--rotation",
@@ -53,6 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
         metavar="REGEX=SCHEME",
         help="another scheme for matching layers; may be repeated, and the last match wins",
     )
+    add("--head", type=str.lower, choices=["float", "int8"], help="the output head; default: float")
+    add(
+        "--offline-rotation",
+        action="store_true",
+        help="first fold rotations into the weights; this holds the whole float model in memory",
+    )
     add("--seed", type=at_least(0), default=0, help="for rotations and sampling; default: 0")
     add(
         "--calibration",
@@ -73,53 +75,66 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
         metavar="BITS",
         help="give the most sensitive layers 8 bits, within this mean weight width",
     )
+    add(
+        "--exportable",
+        action="store_true",
+        help="calibrate within what `torchao-npu export` can write",
+    )
+    add_parallel_size(add)
 
 
 def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dtype | None) -> Any:
     """The model in `folder`, on the CPU, quantized as the arguments say."""
     source = StreamedModel(folder, dtype)
-    model = source.model
-    if is_quantized(folder) and not any(getattr(arguments, name) for name in _CHOICES):
-        return model
-    configs = _layer_configs(arguments, model)
-    if arguments.calibration or arguments.effort or arguments.average_bits:
-        _calibrate(arguments, folder, source, configs)
-    else:
-        for name, config in progress(configs.items(), "Quantizing", "layer"):
-            layer = model.get_submodule(name)
-            source.load(layer)
-            layer.to(arguments.device)
-            quantize_(model, config, filter_fn=lambda _, each, name=name: each == name)
-            layer.cpu()
-    source.load(model)  # the layers that stay in float
-    return model
+    if not is_quantized(folder) or any(getattr(arguments, name) for name in _CHOICES):
+        _quantize_layers(arguments, folder, source)
+        source.load(source.model)  # the layers that stay in float
+    quantize_head(arguments, source.model)
+    return source.model
 
 
-def _calibrate(
-    arguments: argparse.Namespace,
-    folder: Path,
-    source: StreamedModel,
-    configs: OrderedDict[str, BaseConfig],
-) -> None:
-    from ..calibration import calibrate_streamed
+def quantize_head(arguments: argparse.Namespace, model: Any) -> None:
+    if arguments.head == "int8":
+        if (head := model.get_output_embeddings()) is None:
+            raise ValueError(f"{arguments.model} has no language-model head; leave out --head.")
+        quantize_(head, NPUW8A8Config(rotation="kronecker"))
+        untie_head_(model)
 
-    batches = None
+
+def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: StreamedModel) -> None:
+    if arguments.exportable and arguments.head == "int8":
+        raise ValueError("Servers keep the output head in float; leave out --head int8.")
+    model, batches = source.model, None
+    config = FqnToConfig(_layer_configs(arguments, model))
     if (arguments.calibration or "self").lower() != "self":
-        window = min(_CALIBRATION_WINDOW, context_length(source.model.config))
+        window = min(_CALIBRATION_WINDOW, context_length(model.config))
         path, count = Path(arguments.calibration), arguments.calibration_windows
         batches = read_windows(path, needed_tokenizer(folder), window, count).split(1)
-    calibrate_streamed(
-        source.model,
-        FqnToConfig(configs),
-        batches,
-        None,
-        load=source.load,
-        release=source.release,
-        effort=arguments.effort or "fast",
-        average_bits=arguments.average_bits,
-        device=arguments.device,
-        seed=arguments.seed,
-    )
+    if arguments.offline_rotation:
+        source.load_for_good()
+        rotate_(model, batches, arguments.seed)
+    static = any(getattr(each, "static", False) for each in config.fqn_to_config.values())
+    if static or any(getattr(arguments, name) for name in _CALIBRATING):
+        report = calibrate_streamed(
+            Source(model, source.load, source.release),
+            config,
+            batches,
+            None,
+            effort=arguments.effort or "fast",
+            average_bits=arguments.average_bits,
+            exportable=arguments.exportable,
+            tensor_parallel_size=arguments.tensor_parallel_size,
+            device=arguments.device,
+            seed=arguments.seed,
+        )
+        print(report.totals())
+        return
+    configs = for_tensor_parallel(model, config, arguments.tensor_parallel_size).fqn_to_config
+    for slot in progress([s for s in slots(model) if s.name in configs], "Quantizing", "layer"):
+        source.load(slot.module)
+        slot.module.to(arguments.device)
+        quantize_(model, configs[slot.name], lambda module, _, ours=slot.module: module is ours)
+        slot.module.cpu()
 
 
 def _layer_configs(arguments: argparse.Namespace, model: Any) -> OrderedDict[str, BaseConfig]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..layers import Slot
 from ..tensor import AffineQuantizedTensor
+from ..tensor.rounding import shortened
 from .wiring import Wiring, assign_
 
 
@@ -51,5 +52,7 @@ def _scaled_rows(weight: Tensor, gains: Tensor, slot: Slot) -> Tensor:
         return (weight.detach() * (gains if slot.transposed else gains[:, None])).to(weight.dtype)
     codes, scale, groups = weight.get_plain()
     correction = None if weight.bias_correction is None else weight.bias_correction * gains
-    stored = weight.layout.pack(codes, scale * gains[:, None], groups).scale
+    scale = scale * gains[:, None]
+    scale = scale if weight.static_scale is None else shortened(scale)
+    stored = weight.layout.pack(codes, scale, groups).scale
     return weight.with_tensors(scale=stored, bias_correction=correction)

@@ -15,27 +15,33 @@ def fuse_norms_(model: nn.Module) -> int:
 
     The state dict does not change, so a fused model saves as the unfused one.
     """
+    count, why_none = fuse_where_possible_(model)
+    if not count:
+        warnings.warn(f"No norm was fused: {why_none}.", stacklevel=2)
+    return count
+
+
+def fuse_where_possible_(model: nn.Module) -> tuple[int, str]:
+    """How many norms were fused, and what stopped the first that was not."""
     try:
-        sites = [site for site in find_norms(trace(model)) if site.readers]
+        obstacles = {site: _obstacle(site) for site in find_norms(trace(model)) if site.readers}
     except ValueError as error:
-        warnings.warn(f"No norm was fused: {error}.", stacklevel=2)
-        return 0
-    obstacles = {site: _obstacle(site) for site in sites}
-    fused = {
+        return 0, str(error)
+    fused: dict[nn.Module, nn.Module] = {
         site.module: FusedNorm(site.module, site.form, next(iter(site.readers.values())))
-        for site in sites
-        if obstacles[site] is None
+        for site, obstacle in obstacles.items()
+        if obstacle is None
     }
-    if not fused:
-        reasons = (f"for {site.name}, {obstacle}" for site, obstacle in obstacles.items())
-        why = next(reasons, "the model has no RMSNorm that feeds a linear layer")
-        warnings.warn(f"No norm was fused: {why}.", stacklevel=2)
-    return _swap(model, fused)
+    reasons = (f"for {site.name}, {obstacle}" for site, obstacle in obstacles.items() if obstacle)
+    return _swap(model, fused), next(reasons, "the model has no RMSNorm that feeds a linear layer")
 
 
 def unfuse_norms_(model: nn.Module) -> int:
     """Put back the model's own norms. Returns how many."""
-    return _swap(model, {m: m.unfused() for m in model.modules() if isinstance(m, FusedNorm)})
+    return _swap(
+        model,
+        {m: m.unfused().train(m.training) for m in model.modules() if isinstance(m, FusedNorm)},
+    )
 
 
 def _obstacle(site: NormSite) -> str | None:

@@ -105,7 +105,7 @@ class FusedNorm(RMSNorm):
         self._outside = (original, reader)  # in a tuple, or they would become submodules
 
     def unfused(self) -> nn.Module:
-        return self._outside[0].train(self.training)
+        return self._outside[0]
 
     def _normalize(self, x: Tensor) -> Tensor:
         weight = self._outside[1]._parameters["weight"]

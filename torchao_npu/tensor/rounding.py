@@ -56,6 +56,14 @@ def search_scale(weight: Tensor, bits: int) -> Tensor:
     return best_scale * peak
 
 
+def shortened(scale: Tensor) -> Tensor:
+    """With 16 significant bits, so that its product with a bfloat16 static scale is exact.
+
+    Ascend checkpoints store only that product.
+    """
+    return ((scale.contiguous().view(torch.int32) + 0x80) & ~0xFF).view(torch.float32)
+
+
 def split_group_scales(
     codes: Tensor, scale: Tensor, step: Rounder = torch.Tensor.float
 ) -> tuple[Tensor, Tensor]:

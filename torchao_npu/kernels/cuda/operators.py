@@ -121,7 +121,7 @@ def matmul(
 
 
 def _plan(count: int, weight: PackedWeight, processors: int) -> tuple[_Tiling, int]:
-    """Three variants for each layer, by rule: nothing is timed, and a new count compiles nothing."""
+    """Three variants a layer, by rule: nothing is timed, and a new count compiles nothing."""
     if count > 128:
         return _Tiling(128, 128, GROUP_SIZE, 8, 3), 1
     if count > 16:

@@ -29,8 +29,8 @@ def _nibbles_times_16(packed, PTX: tl.constexpr):
 
 @triton.jit
 def _marlin_tile(
-    qdata, group_scale, n, start, row_stride,
-    N: tl.constexpr, K: tl.constexpr, GROUPED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    qdata, group_scale, n, start, row_stride, N: tl.constexpr, K: tl.constexpr,
+    GROUPED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """int8 (ROWS, DEPTH). A word holds four columns of two rows that are eight apart."""
     quad = (start // 4 + tl.arange(0, DEPTH // 4))[None, :]
@@ -42,8 +42,8 @@ def _marlin_tile(
     if GROUPED:
         nibbles = words[:, :, None] >> (4 * (step % 2 * 4 + step // 2 + 2 * half)) & 15
         slot = n // 64 * 64 + n % 8 * 8 + n % 64 // 8
-        group = (start // 128).to(tl.int64) * ((N + 63) // 64 * 64)
-        lift = tl.load(group_scale + group + slot, (n < N) & (start < K), 0.0).to(tl.float32)
+        group = tl.minimum(start, K - 1).to(tl.int64) // 128 * ((N + 63) // 64 * 64)
+        lift = tl.load(group_scale + group + slot, n < N, 0.0).to(tl.float32)
         tile = round_half_even((nibbles - 8).to(tl.float32) * lift[:, None, None])
     else:
         tile = words[:, :, None] << (4 * half) >> (8 * step) & 0xF0

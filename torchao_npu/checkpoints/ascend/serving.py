@@ -1,0 +1,87 @@
+"""What vllm-ascend computes correctly. Anything else is refused, with the fix."""
+
+from collections import defaultdict
+from typing import Any
+
+from ...layers import Slot, is_layer, is_row_parallel
+from ...tensor import AffineQuantizedTensor
+from ...transforms import server_shape
+from ..exporting import RECALIBRATE
+from .types import FLOAT, W4A4, W4A4_ROTATED, W8A8_DYNAMIC, W8A8_STATIC
+
+# The server joins these layers into one, which has a single type and input rule.
+_JOINED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "mlp", "up_proj": "mlp"}
+
+
+def layer_type(slot: Slot, weight: Any) -> str:
+    if not isinstance(weight, AffineQuantizedTensor):
+        return FLOAT
+    spec, mixes = weight.spec, weight.token_rule().mixes
+    bits = (weight.layout.bits, spec.activation_bits)
+    if bits not in ((4, 4), (8, 8)) or weight.layout.grouped:
+        raise ValueError(
+            f"the server has no {weight.scheme} linear layer; use NPUW4A4Config or NPUW8A8Config"
+        )
+    if not is_layer(slot.module) and (bits != (8, 8) or weight.static_scale is not None):
+        raise ValueError(f"the server's experts are dynamic W8A8 or float; {RECALIBRATE}")
+    if bits == (8, 8):
+        if mixes:
+            raise ValueError("the server does not rotate 8-bit tokens; use rotation=None")
+        return W8A8_DYNAMIC if weight.static_scale is None else W8A8_STATIC
+    if spec.in_features % 8 or spec.out_features % 8:
+        raise ValueError("4-bit layers need widths that are multiples of 8; give it 8 bits")
+    if not mixes and spec.clip_ratio == 1:
+        return W4A4
+    shape = server_shape(spec.in_features)
+    if shape is None:
+        raise ValueError(
+            f"the server can neither rotate nor clip {spec.in_features} inputs; give it 8 bits, "
+            f"or {RECALIBRATE}"
+        )
+    if mixes and shape != (spec.rows, spec.columns):
+        raise ValueError(
+            f"the server views its input as {shape[0]} x {shape[1]}, not {spec.rows} x "
+            f"{spec.columns}; use rotation='kronecker'"
+        )
+    return W4A4_ROTATED
+
+
+def check_joined(types: dict[Slot, str], state: dict[str, Any]) -> None:
+    joined = defaultdict(list)
+    for slot in types:
+        parent, _, name = slot.path.rpartition(".")
+        if name in _JOINED or not is_layer(slot.module):
+            joined[parent, _JOINED.get(name, name)].append(slot)
+    for members in joined.values():
+        kinds = {types[slot] for slot in members}
+        ruled = [slot for slot in members if types[slot] in (W4A4_ROTATED, W8A8_STATIC)]
+        if len(kinds) > 1 or len({state[slot.key].spec.fingerprint for slot in ruled}) > 1:
+            raise ValueError(
+                f"Cannot export {', '.join(slot.name for slot in members)}: the server joins them, "
+                "so they need one type and one input rule; give them the same config."
+            )
+
+
+def parallel_obstacle(config: Any, types: dict[Slot, str], size: int) -> str | None:
+    """Why `size` ranks cannot serve the folder."""
+    if size == 1:
+        return None
+    heads = getattr(config, "num_attention_heads", 1)
+    shared_heads = getattr(config, "num_key_value_heads", None) or heads
+    if heads % size or (shared_heads % size and size % shared_heads):
+        return f"{size} ranks cannot share {heads} attention heads, {shared_heads} for keys"
+    for slot, kind in types.items():
+        by_rows = is_row_parallel(slot.name)
+        if kind == W4A4_ROTATED and by_rows:
+            return (
+                f"{slot.name} rotates or clips all its inputs together, which no rank holds; "
+                f"calibrate with exportable=True and tensor_parallel_size={size}"
+            )
+        length, unit = slot.matrix.shape[-1 if by_rows else -2], 8 if kind.startswith("W4") else 1
+        if (
+            kind != FLOAT
+            and length % (unit * size)
+            and not slot.path.endswith(("k_proj", "v_proj"))
+        ):
+            return f"{size} ranks cannot share the {length} channels of {slot.name}"
+    return None

@@ -1,0 +1,98 @@
+"""What the exports to other programs' formats have in common."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..extras import require
+from ..layers import Slot, is_head, slots
+from ..models.folding import folded_state
+from ..models.wiring import Wiring, find_wiring
+from ..tensor import AffineQuantizedTensor
+
+SHARD_BYTES = 4_000_000_000
+RECALIBRATE = "calibrate with exportable=True (quantize --exportable)"
+
+
+def check_transformers_model(model: Any, function: str) -> None:
+    if not isinstance(model, require("transformers", "transformers").PreTrainedModel):
+        raise TypeError(
+            f"{function} takes a transformers model, not {type(model).__name__}; "
+            "save any other module with torch.save(model.state_dict(), path)."
+        )
+
+
+def exported_state(model: Any) -> tuple[dict[str, Any], Wiring]:
+    """The state dict, sharing the model's memory, with channel scales folded where they can be."""
+    state = model.state_dict()
+    weights = [weight for weight in state.values() if isinstance(weight, AffineQuantizedTensor)]
+    if not weights:
+        raise ValueError("The model has no quantized layer; quantize it before the export.")
+    for key, tensor in state.items():
+        if tensor.is_meta or hasattr(tensor, "device_mesh"):
+            raise ValueError(f"{key} is offloaded or sharded; export a model that is loaded whole.")
+    if all(weight.pre_scale is None and weight.shift is None for weight in weights):
+        return state, Wiring([], [])
+    wiring = find_wiring(model)
+    return state | folded_state(wiring), wiring
+
+
+def quantized_slots(model: Any) -> list[Slot]:
+    return [slot for slot in slots(model) if isinstance(slot.weight, AffineQuantizedTensor)]
+
+
+@contextmanager
+def naming(verb: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot {verb} {name}: {str(error).rstrip('.')}.") from None
+
+
+def take_bias(state: dict[str, Any], slot: Slot) -> Tensor | None:
+    """Remove the layer's bias from `state`, and return it in float32, with its correction.
+
+    Refuses what neither format can hold.
+    """
+    weight, bias = state[slot.key], state.pop(f"{slot.path}.bias", None)
+    if is_head(slot.path):
+        raise ValueError("servers keep the output head in float; quantize with skip_head")
+    if slot.transposed:
+        raise ValueError("the format has no place for a weight that is stored transposed")
+    if weight.spec.padded_width != weight.spec.in_features:
+        raise ValueError(f"its transform pads its inputs; use rotation=None, or {RECALIBRATE}")
+    if weight.shift is not None or (bias is None and weight.bias_correction is not None):
+        raise ValueError(f"the format has no place for the shift of its input; {RECALIBRATE}")
+    if weight.pre_scale is not None:
+        raise ValueError(f"its channel scales fold into no norm or layer; {RECALIBRATE}")
+    if bias is None:
+        return None
+    return bias.float() if weight.bias_correction is None else bias.float() + weight.bias_correction
+
+
+def narrowed(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if not tensor.is_floating_point() or tensor.dtype == dtype:
+        return tensor
+    if not all(bound.to(dtype).isfinite() for bound in tensor.aminmax()):
+        raise ValueError(f"Cannot export {key}: its values do not fit {dtype}.")
+    return tensor.to(dtype)
+
+
+def write_configs(
+    model: Any, folder: Path, dtype: torch.dtype, tokenizer: Any, quantization: dict | None = None
+) -> None:
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    config.dtype, config.architectures = dtype, [type(model).__name__]
+    if quantization is not None:
+        config.quantization_config = quantization
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)

@@ -1,0 +1,86 @@
+"""Filling an empty model from another program's files. No tensor is left unread or at random."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..extras import require
+from ..kernels import FLOAT_DTYPES
+from .loading import empty_model, load_config
+from .names import HubNames
+from .shards import Shards
+
+
+class Importer:
+    def __init__(self, folder: Path, stem: str, dtype: torch.dtype | None) -> None:
+        self.folder, self.shards = folder, Shards(folder, stem)
+        if not self.shards.files:
+            raise FileNotFoundError(f"{folder} has no {stem}.safetensors, nor an index of shards.")
+        config = load_config(folder)
+        vars(config).pop("quantization_config", None)
+        self.dtype = dtype or config.dtype or torch.float16
+        self.model = empty_model(config, self.dtype)
+        self.names, self.unread = HubNames(self.model), set(self.shards.files)
+
+    def read(self, name: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Tensor:
+        """A tensor of that shape, and by default of any float dtype."""
+        tensor, dtypes = self.shards.read(name), dtypes or FLOAT_DTYPES
+        self.unread.discard(name)
+        if tensor.dtype not in dtypes or shape not in (None, tensor.shape):
+            raise ValueError(
+                f"{name} must be {' or '.join(map(str, dtypes))} {tuple(shape or tensor.shape)}, "
+                f"not {tensor.dtype} {tuple(tensor.shape)}"
+            )
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinite values")
+        return tensor
+
+    def gather(self, key: str, shape: tuple[int, ...], read: Callable[..., Tensor]) -> Tensor:
+        """A tensor of the model, from the parts that `read(name, shape)` returns."""
+        parts = self.names.parts(key)
+        whole = None
+        for name, rows in parts.items():
+            if rows is None:
+                return read(name, shape)
+            part = read(name, (len(rows), shape[-1]))
+            whole = part.new_empty(shape) if whole is None else whole
+            whole.flatten(0, 1)[rows] = part
+        assert whole is not None
+        return whole
+
+    def assign(self, key: str, tensor: Tensor) -> None:
+        path, _, name = key.rpartition(".")
+        module = self.model.get_submodule(path)
+        old = getattr(module, name)
+        tensor = tensor.to(old.dtype)
+        setattr(
+            module, name, nn.Parameter(tensor, False) if isinstance(old, nn.Parameter) else tensor
+        )
+
+    def read_the_rest(self, done: set[str]) -> None:
+        """Every tensor of the model but `done`, in float."""
+        state = self.model.state_dict(keep_vars=True)
+        first_keys: dict[int, str] = {}
+        for key, empty in state.items():
+            if key in done:
+                continue
+            tied_to = first_keys.setdefault(id(empty), key)
+            if tied_to != key:  # as a server does, take the embedding and ignore a stored head
+                self.unread -= set(self.names.parts(key))
+                path, _, name = key.rpartition(".")
+                setattr(self.model.get_submodule(path), name, self.model.get_parameter(tied_to))
+            elif empty.is_floating_point():
+                self.assign(key, self.gather(key, tuple(empty.shape), self.read))
+            else:
+                self.assign(key, self.read(key, tuple(empty.shape), empty.dtype))
+
+    def finish(self) -> Any:
+        if unknown := sorted(name for name in self.unread if not name.endswith(".inv_freq")):
+            raise ValueError(f"it holds {unknown[0]}, for which the model has no place")
+        if (self.folder / "generation_config.json").exists():
+            generation = require("transformers", "transformers").GenerationConfig
+            self.model.generation_config = generation.from_pretrained(self.folder)
+        return self.model

@@ -1,0 +1,36 @@
+"""The names that a model's tensors have in hub checkpoints, which are those that servers know."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layers import is_layer, slots
+
+
+class HubNames:
+    """transformers renames some tensors when it loads them, and fuses experts into one."""
+
+    def __init__(self, model: Any) -> None:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        self._revert = lambda key, tensor: revert_weight_conversion(model, {key: tensor})
+        self._fused = {s.key: s.weight.shape for s in slots(model) if not is_layer(s.module)}
+
+    def parts(self, key: str) -> dict[str, Tensor | None]:
+        """Each stored name of a tensor, with the rows that it holds of `tensor.flatten(0, 1)`.
+
+        The rows are None where the tensor is stored whole.
+        """
+        if key not in self._fused:
+            marker = torch.zeros(1, device="cpu")
+            names = [name for name, same in self._revert(key, marker).items() if same is marker]
+            return {names[0] if names else key: None}
+        experts, rows, _ = self._fused[key]
+        numbers = torch.arange(experts * rows, device="cpu").view(experts, rows, 1)
+        parts = self._revert(key, numbers)
+        return {name: None if part.dim() == 3 else part.flatten() for name, part in parts.items()}
+
+
+def part_of(tensor: Tensor, rows: Tensor | None) -> Tensor:
+    return tensor if rows is None else tensor.flatten(0, 1)[rows.to(tensor.device)]

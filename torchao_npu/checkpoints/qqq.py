@@ -1,0 +1,132 @@
+"""The folder format of the original QQQ code: Marlin tiles, float16, and no online transform."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..layers import Slot, is_layer, skip_head, slots
+from ..layouts import GROUP_SIZE, MarlinQQQLayout
+from ..quantize import install_weight
+from ..tensor import AffineQuantizedTensor
+from . import exporting
+from .importing import Importer
+from .loading import find_folder
+from .shards import read_json, write_shards
+from .staging import staged_folder
+
+_NAMES = {"qdata": "B", "scale": "s_channel", "group_scale": "s_group"}
+
+
+def export_qqq(
+    model: Any,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+    max_shard_size: int = exporting.SHARD_BYTES,
+) -> None:
+    """Write a W4A8 transformers model in QQQ's format. What its kernel cannot run is refused."""
+    exporting.check_transformers_model(model, "export_qqq")
+    state, _ = exporting.exported_state(model)
+    quantized = exporting.quantized_slots(model)
+    group_size = GROUP_SIZE if any(state[slot.key].layout.grouped for slot in quantized) else -1
+    layers = {}
+    for slot in slots(model):
+        if slot in quantized or skip_head(slot.module, slot.path):
+            with exporting.naming("export", slot.name):
+                _check_layer(slot, state[slot.key], group_size)
+                layers[slot.key] = slot, exporting.take_bias(state, slot)
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for key, value in state.items():
+            if key not in layers:
+                yield key, exporting.narrowed(key, value, torch.float16)
+                continue
+            slot, bias = layers[key]
+            weight = value.to_layout(_layout(slot, group_size))
+            for field, name in _NAMES.items():
+                if (tensor := getattr(weight, field)) is not None:
+                    yield f"{slot.path}.{name}", tensor
+            if bias is not None:
+                yield f"{slot.path}.bias", exporting.narrowed(f"{slot.path}.bias", bias, torch.half)
+
+    with staged_folder(folder, overwrite) as staging:
+        write_shards(staging, "model", tensors(), max_shard_size)
+        quantization = {"quant_method": "qqq", "wbits": 4, "group_size": group_size}
+        exporting.write_configs(model, staging, torch.float16, tokenizer, quantization)
+
+
+def load_qqq(folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> Any:
+    """The transformers model in a QQQ folder, on the CPU, in its saved dtype by default."""
+    path = find_folder(os.fspath(folder))
+    options = read_json(path / "config.json").get("quantization_config")
+    with exporting.naming("load", str(folder)):
+        if not is_qqq(options):
+            raise ValueError("its config.json does not name the quant_method 'qqq'")
+        assert options is not None
+        if options.get("wbits") != 4 or options.get("group_size") not in (-1, GROUP_SIZE):
+            raise ValueError(f"QQQ has wbits 4 and a group_size of -1 or 128, not {options}")
+        files = Importer(path, "model", dtype)
+        layers = [slot for slot in slots(files.model) if skip_head(slot.module, slot.path)]
+        for slot in layers:
+            install_weight(slot, _read_layer(files, slot, _layout(slot, options["group_size"])))
+        files.read_the_rest({slot.key for slot in layers})
+        return files.finish()
+
+
+def is_qqq(quantization_config: Any) -> bool:
+    return (
+        isinstance(quantization_config, dict) and quantization_config.get("quant_method") == "qqq"
+    )
+
+
+def _layout(slot: Slot, group_size: int) -> MarlinQQQLayout:
+    # A group that spans the whole row means one scale per channel.
+    return MarlinQQQLayout(None if slot.weight.shape[-1] <= GROUP_SIZE else group_size)
+
+
+def _check_layer(slot: Slot, weight: Any, group_size: int) -> None:
+    if not is_layer(slot.module):
+        raise ValueError("the format has no experts")
+    if not isinstance(weight, AffineQuantizedTensor):
+        raise ValueError("it is in float, but the format has every layer but the head in 4 bits")
+    if (weight.layout.bits, weight.spec.activation_bits) != (4, 8):
+        raise ValueError(f"it is {weight.scheme}; quantize it with MarlinQQQConfig")
+    if weight.token_rule().mixes:
+        raise ValueError(
+            "the format has no online transform; call rotate_ on the float model and quantize "
+            "with rotation=None (quantize --offline-rotation --exportable)"
+        )
+    n, k = weight.shape
+    if (k % 128 or n % 64) and (k % 64 or n % 128):
+        raise ValueError(
+            f"QQQ's kernel needs (inputs, outputs) to be a multiple of (128, 64) or of (64, 128), "
+            f"not ({k}, {n}); use save_pretrained, which takes any shape"
+        )
+    if _layout(slot, group_size).grouped and k % GROUP_SIZE:
+        raise ValueError(f"groups of 128 do not fill its {k} inputs; use group_size=None")
+
+
+def _read_layer(files: Importer, slot: Slot, layout: MarlinQQQLayout) -> AffineQuantizedTensor:
+    if not is_layer(slot.module) or slot.transposed:
+        raise ValueError(f"the format has no place for {slot.name}")
+    n, k = slot.weight.shape
+    packed = [
+        files.read(f"{slot.path}.{_NAMES[field]}", shape, dtype)
+        for field, (shape, dtype) in layout.signatures(n, k).items()
+    ]
+    for name in (f"{slot.path}.s_group", f"{slot.path}.bias"):
+        if files.shards.shapes.get(name) == (0,):
+            files.unread.discard(name)
+    try:
+        return AffineQuantizedTensor.from_plain(
+            *layout.unpack(*packed, shape=(n, k)),
+            layout=layout,
+            dtype=files.dtype,
+            activation_bits=8,
+        )
+    except ValueError as error:
+        raise ValueError(f"{slot.path}.B is invalid ({str(error).rstrip('.')})") from None
