@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+os.environ["MPLBACKEND"] = "agg"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
@@ -55,3 +56,9 @@ def cuda_device():
     """Where the Triton kernels run: a GPU, or else the CPU, in Triton's interpreter."""
     pytest.importorskip("triton")
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

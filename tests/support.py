@@ -34,7 +34,7 @@ def quantized_linear(config, inputs=256, outputs=64, bias=True, dtype=torch.floa
     return layer, weight
 
 
-def tiny_model(family="llama", seed=0, **options):
+def tiny_model(family="llama", seed=0, dtype=torch.float32, **options):
     """A random two-block transformers decoder of any Llama-like `model_type`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -53,7 +53,7 @@ def tiny_model(family="llama", seed=0, **options):
     }
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **sizes | options)
-    return AutoModelForCausalLM.from_config(config).eval()
+    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def tiny_tokenizer():
@@ -72,6 +72,7 @@ def token_ids(batch=2, length=16, seed=0):
 
 
 def relative_error(actual, expected):
+    actual, expected = actual.detach(), expected.detach()
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
 
 
@@ -91,3 +92,22 @@ def tiny_moe(family="qwen3_moe", **options):
 def kl_divergence(logits, exact):
     ours, theirs = (each.double().flatten(0, -2).log_softmax(-1) for each in (logits, exact))
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+@torch.no_grad()
+def uneven(model):
+    """Gives a random model what real ones have: norms with outlier channels, and real biases."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            noise = torch.randn(parameter.shape, generator=generator)
+            parameter.copy_(noise / 20 if name.endswith("bias") else (0.8 * noise).exp())
+    return model
+
+
+def hooks(model):
+    return [
+        m
+        for m in model.modules()
+        if m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m)
+    ]

@@ -12,12 +12,13 @@ from ..layers import is_layer
 from . import ranks
 from .calls import first_tensor, replaced_forward
 from .group import install
+from .recipe import InputFit
 from .structure import Group
 from .trainable import TrainableInput, TrainableRounding
 from .weights import Solved, solve_group
 from .workbench import Workbench
 
-_INPUT_EPOCHS, _ROUNDING_EPOCHS = 4, 2
+_INPUT_EPOCHS, _ROUNDING_EPOCHS = 4, 1
 _LEAST_STEPS = 24
 
 Solution = dict[Group, list[Solved]]
@@ -38,7 +39,12 @@ def improve(bench: Workbench, solution: Solution, seed: int) -> Solution:
 
 def _learn_inputs(bench: Workbench, solution: Solution, seed: int) -> Solution:
     trainables = {
-        group: TrainableInput(layers, [bench.matrix(slot)[0] for slot in group.slots], seed)
+        group: TrainableInput(
+            layers,
+            [bench.matrix(slot)[0] for slot in group.slots],
+            _channel_sizes(bench, group, layers[0].fit),
+            seed,
+        )
         for group, layers in solution.items()
         if is_layer(group.slots[0].module) and layers[0].fit.static_scale is None
     }
@@ -49,6 +55,15 @@ def _learn_inputs(bench: Workbench, solution: Solution, seed: int) -> Solution:
         fit = trainables[group].result() if group in trainables else first.fit
         candidate[group] = install(bench, solve_group(bench, group, first.recipe, fit))
     return candidate
+
+
+def _channel_sizes(bench: Workbench, group: Group, fit: InputFit) -> Tensor:
+    scored = (sample for sample in bench.samples if sample.batch.scored)
+    sizes = torch.zeros(fit.transform.width, device=bench.device)
+    for reading in (reading for sample in scored for reading in bench.exact_inputs(group, sample)):
+        sizes = sizes.maximum(fit.centred(reading.tokens).abs().median(0).values)
+    ranks.max_(sizes)
+    return sizes
 
 
 def _learn_rounding(bench: Workbench, solution: Solution, seed: int) -> Solution:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..config import scheme_for
-from ..layers import is_layer
+from ..layers import Slot, is_layer
 from ..transforms import Transform
 from . import ranks
 from .balance import channel_scales, kronecker_factors
@@ -15,7 +15,7 @@ from .calls import Sample
 from .recipe import InputFit, Recipe
 from .statistics import Products, token_weights
 from .structure import Group
-from .workbench import Reading, Workbench
+from .workbench import Reading, Workbench, without_padding
 
 _CLIP_RATIOS = (0.7, 0.76, 0.82, 0.88, 1.0)
 _TILTS = (0.5, 0.7, 0.9)
@@ -23,6 +23,7 @@ _WEIGHT_TILT = 0.35  # beside 8-bit tokens, the 4-bit weights are what needs hel
 _STATIC_MARGIN = 1.15  # room for tokens larger than any that calibration saw
 FEEDBACK_GAIN = 0.4  # the share of the weights' rounding noise that the solver leaves
 _PROBE_NOISE = 0.1
+_MEAN_SHARE = 0.98  # of the mean's energy that a shift removes from text it has not seen
 
 
 class InputFitter:
@@ -82,32 +83,29 @@ class InputFitter:
 
     def _gains(self) -> list[float]:
         """How far noise on each layer's output moves the block's output, relative to the rest."""
-        bench, slots = self.bench, self.group.slots
-        if len(slots) == 1:
+        if len(self.group.slots) == 1:
             return [1.0]
-        effects = [0.0] * len(slots)
-        for index, slot in enumerate(slots):
-            for sample in self.scored:
-                sizes: list[float] = []
-
-                def disturb(_: object, args: object, y: Tensor, sizes: list = sizes) -> Tensor:
-                    sizes.append(_PROBE_NOISE * float(y.abs().median()) + 1e-20)
-                    noise = torch.randn(y.shape, generator=torch.Generator().manual_seed(0))
-                    return y + sizes[-1] * noise.to(y)
-
-                bench.exact_output(sample)
-                with bench.inside(bench.exact, slot).module.register_forward_hook(disturb):
-                    output = bench.run(bench.exact, sample, sample.exact)
-                if sizes and output is not None and output.is_floating_point():
-                    effects[index] += float(bench.error(output, sample)) / max(sizes) ** 2
-        gains = torch.tensor(ranks.total(effects, bench.device), device="cpu").nan_to_num(0, 0)
+        effects = [sum(self._effect(slot, s) for s in self.scored) for slot in self.group.slots]
+        gains = torch.tensor(ranks.total(effects, self.bench.device), device="cpu").nan_to_num(0, 0)
         return (gains / (gains.max() + 1e-30) + 1e-6).sqrt().tolist()
+
+    def _effect(self, slot: Slot, sample: Sample) -> float:
+        bench, sizes = self.bench, list[float]()
+
+        def disturb(module: object, args: object, y: Tensor) -> Tensor:
+            sizes.append(_PROBE_NOISE * float(without_padding(y, sample).abs().median()) + 1e-10)
+            noise = torch.randn(y.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+            return y + sizes[-1] * noise.to(y)
+
+        with bench.inside(bench.exact, slot).module.register_forward_hook(disturb):
+            output = bench.run(bench.exact, sample, sample.exact)
+        return float(bench.error(output, sample)) / max(sizes) ** 2 if sizes else 0.0
 
     def _candidates(self, plain: InputFit, recipe: Recipe) -> Iterator[InputFit]:
         mean, inputs = self.moments.sum / self.moments.weight, self.moments.gram
         if recipe.shift and is_layer(self.group.slots[0].module):
             plain = replace(plain, shift=mean)
-            inputs = inputs - torch.outer(self.moments.sum, mean)
+            inputs = inputs - _MEAN_SHARE * torch.outer(self.moments.sum, mean)
         rows = self.rows.flatten(0, 1)
         squares = inputs.diagonal().clamp(min=0), rows.square().sum(0)
         rotated = plain.scheme.transform is not None

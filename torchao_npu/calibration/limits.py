@@ -42,9 +42,9 @@ def limit_to_foldable(
             shift = recipes[slot].shift or getattr(recipes[slot].config, "static", False)
             recipes[slot] = replace(recipes[slot], scales=True, shift=shift)
     for link in wiring.links:
-        slot = by_module.get(link.target)
-        if slot and (exportable or getattr(recipes[slot].config, "static", False)):
-            recipes[slot] = replace(recipes[slot], scales=True, ties=link.rows, shift=False)
+        target = by_module.get(link.target)
+        if target and (exportable or getattr(recipes[target].config, "static", False)):
+            recipes[target] = replace(recipes[target], scales=True, ties=link.rows, shift=False)
     return recipes, wiring
 
 

@@ -1,7 +1,6 @@
 """What calibration is asked to do with a layer, and what it found for the layer's input."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -41,9 +40,9 @@ class InputFit:
     def rounded(self, x: Tensor) -> Tensor:
         """The values (tokens, padded width) that the kernel's codes for `x` stand for."""
         t = self.transform
-        sizes: Any = (t.width, t.rows, t.columns, self.scheme.activation_bits)
+        sizes = (t.width, t.rows, t.columns, self.scheme.activation_bits, self.scheme.clip_ratio)
         tensors = (self.shift, t.pre_scale, t.left, t.right, self.static_scale, self.static_offset)
-        codes, scale = quantize_tokens(x, TokenRule(*sizes, self.scheme.clip_ratio, *tensors))
+        codes, scale = quantize_tokens(x, TokenRule(*sizes, *tensors))
         if codes.element_size() > 1:
             codes = unpack_nibbles(codes)[:, : t.padded_width]
         levels = codes if self.static_offset is None else codes - self.static_offset

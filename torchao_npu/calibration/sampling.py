@@ -62,19 +62,17 @@ def _draft(source: Source, device: torch.device) -> Iterator[None]:
     small = sum(slot.weight.numel() for slot in layers) < _SMALL_MODEL_WEIGHTS
     config = NPUW8A8Config(rotation="kronecker") if small else MarlinQQQConfig(128)
     dtype = torch.float32 if device.type == "cpu" else None  # CPUs are slow at 16 bits
+    tables: list[Any] = [t for m in source.model.modules() for t in (m._parameters, m._buffers)]
     with ExitStack() as undo:
-        for module in source.model.modules():
-            for tensors in (module._parameters, module._buffers):
-                undo.callback(tensors.update, dict(tensors))
+        for table in tables:
+            undo.callback(table.update, dict(table))
         for slot in layers:
             if not isinstance(slot.weight, AffineQuantizedTensor):
                 source.load(slot.module)
-                weight = quantize_weight(slot.weight.to(device), config, slot.transposed)
-                slot.module._parameters[slot.attribute] = weight  # type: ignore[assignment]
-        for module in source.model.modules():
-            for tensors in (module._parameters, module._buffers):
-                for name, tensor in tensors.items():
-                    if tensor is not None:
-                        wider = dtype if tensor.is_floating_point() else None
-                        tensors[name] = tensor.detach().to(device, wider)  # type: ignore[assignment]
+                weight: Any = quantize_weight(slot.weight.to(device), config, slot.transposed)
+                slot.module._parameters[slot.attribute] = weight
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None:
+                    table[name] = tensor.to(device, dtype if tensor.is_floating_point() else None)
         yield

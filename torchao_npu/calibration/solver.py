@@ -26,38 +26,32 @@ def solve(weight: Tensor, gram: Tensor, layout: Layout, method: str, damping: fl
     # The factor's last column is rounded first. Large inputs go first, while most can still help.
     order = gram.diagonal().argsort(stable=True)
     factor = damped_cholesky(gram[order][:, order], damping)
-    best, least = None, weight.new_full((len(weight), 1), torch.inf)
-    for scale, group_scale in _scale_candidates(weight, layout, method):
-        unit = weight / scale.where(scale > 0, torch.inf)
-        steps = None
-        if group_scale is not None:
-            steps = group_scale.float().mT[order // GROUP_SIZE]
-        unrounded, loss = _sweep(unit.mT[order], steps, factor, layout.bits)
-        found = [unrounded[order.argsort()].mT, scale, group_scale]
-        loss = loss[:, None] * scale.square()
-        if best is not None:
-            found = [n if n is None else n.where(loss < least, o) for n, o in zip(found, best)]  # noqa: B905
-        best, least = found, loss.minimum(least)
-    unrounded, scale, group_scale = best  # type: ignore[misc]
-    return Solution(Plain(to_codes(unrounded, layout.bits), scale, group_scale), unrounded)
+    base, group_scale = _scales(weight, layout, method)
+    steps = None if group_scale is None else group_scale.float().mT[order // GROUP_SIZE]
+    rows = (weight / base.where(base > 0, torch.inf)).mT[order].contiguous()
+    best, stretches, least = rows, torch.ones_like(rows[0]), torch.full_like(rows[0], torch.inf)
+    for stretch in _STRETCHES if method == "mse" and layout.bits == 4 else (1.0,):
+        unrounded, loss = _sweep(rows / stretch, steps, factor, layout.bits)
+        better = loss * stretch**2 < least
+        best, stretches = unrounded.where(better, best), stretches.masked_fill(better, stretch)
+        least = least.minimum(loss * stretch**2)
+    best = best[order.argsort()].mT.contiguous()
+    return Solution(
+        Plain(to_codes(best, layout.bits), base * stretches[:, None], group_scale), best
+    )
 
 
 def to_codes(unrounded: Tensor, bits: int) -> Tensor:
     return unrounded.round().clamp(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1).to(torch.int8)
 
 
-def _scale_candidates(
-    weight: Tensor, layout: Layout, method: str
-) -> list[tuple[Tensor, Tensor | None]]:
-    stretches = _STRETCHES if method == "mse" and layout.bits == 4 else (1.0,)
+def _scales(weight: Tensor, layout: Layout, method: str) -> tuple[Tensor, Tensor | None]:
     if not layout.grouped:
-        scale = round_weight(weight, layout, method).scale
-        return [(scale * stretch, None) for stretch in stretches]
+        return round_weight(weight, layout, method).scale, None
     groups = F.pad(weight, (0, -weight.shape[1] % GROUP_SIZE)).unflatten(1, (-1, GROUP_SIZE))
     peak = groups.abs().amax(-1, keepdim=True)
     step = search_scale(groups, 4) if method == "mse" else peak * (2 / 15)
-    scale, group_scale = split_group_scales(torch.full_like(step, 8), step)
-    return [(scale * stretch, group_scale) for stretch in stretches]
+    return split_group_scales(torch.full_like(step, 8), step)  # any code may come up
 
 
 def _sweep(unit: Tensor, steps: Tensor | None, factor: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -55,7 +55,7 @@ def find_structure(model: nn.Module, selected: list[Slot], batches: list[Batch])
             break
         watcher.watch(batch)
 
-    groups, unreached = defaultdict(list), []
+    groups, unreached = defaultdict(list), list[Slot]()
     for shared in watcher.shared_inputs():
         for block in dict.fromkeys(owner.get(slot.module) for slot in shared):
             members = tuple(slot for slot in shared if owner.get(slot.module) is block)

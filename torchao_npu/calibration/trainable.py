@@ -14,8 +14,8 @@ from .recipe import InputFit
 from .solver import to_codes
 from .weights import Solved
 
-_RATES = {"scale": 1e-2, "factor": 3e-3, "shift": 1e-2, "clip": 5e-3}
-_CODE_RATE, _ROW_RATE = 5e-3, 3e-4
+_RATES = {"scale": 3e-2, "factor": 1e-2, "shift": 3e-2, "clip": 1e-2}
+_CODE_RATE, _ROW_RATE = 2e-3, 2e-4
 
 
 def _zeros(*shape: int, like: Tensor) -> Tensor:
@@ -35,7 +35,9 @@ class TrainableInput:
     The weights are solved afterwards, so here their rounding is noise of the size it will have.
     """
 
-    def __init__(self, layers: list[Solved], matrices: list[Tensor], seed: int) -> None:
+    def __init__(
+        self, layers: list[Solved], matrices: list[Tensor], sizes: Tensor, seed: int
+    ) -> None:
         self.start, recipe, self.matrices = layers[0].fit, layers[0].recipe, matrices
         self.generator = torch.Generator().manual_seed(seed)
         transform, like = self.start.transform, matrices[0]
@@ -51,7 +53,7 @@ class TrainableInput:
         for name in ("left", "right"):
             if (factor := getattr(transform, name)) is not None:
                 self.changes[f"factor {name}"] = _zeros(*factor.shape, like=like)
-        self.sizes: Tensor | None = None  # of the input's channels: the unit of the shift's steps
+        self.sizes = sizes  # the shift's unit
         self.noise = [
             _step_sizes(layer.plain) * (FEEDBACK_GAIN / 12) ** 0.5 / _row_norms(transform, matrix)
             for layer, matrix in zip(layers, matrices, strict=True)
@@ -63,8 +65,6 @@ class TrainableInput:
 
     def forward(self, index: int, x: Tensor) -> Tensor:
         if self.shared is None or self.shared[0] is not x or index == 0:
-            if self.sizes is None:
-                self.sizes = self.start.centred(x.detach()).flatten(0, -2).abs().median(0).values
             fit = self._current()
             z = fit.transform.apply(fit.centred(x))
             rounded = _rounded_tokens(z, fit.scheme.activation_bits, self._clip_ratio())
@@ -96,7 +96,7 @@ class TrainableInput:
             if (factor := getattr(transform, name)) is not None:
                 changed = factor + factor @ changes[f"factor {name}"]
                 transform = replace(transform, **{name: changed})
-        if shift is not None and self.sizes is not None:
+        if shift is not None:
             shift = shift + changes["shift"] * self.sizes
         return replace(self.start, transform=transform, shift=shift)
 

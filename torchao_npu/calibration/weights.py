@@ -1,6 +1,7 @@
 """Solving a group's weights on the quantized model's inputs, towards the float model's outputs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ class Solved:
 
     def weight(self) -> AffineQuantizedTensor:
         fit, plain = self.fit, self.plain
-        extras: dict[str, Tensor | None] = {"bias_correction": self.constant}
+        extras: dict[str, Any] = {"bias_correction": self.constant}
         if fit.static_scale is not None and fit.static_offset is not None:
             plain = plain._replace(scale=shortened(plain.scale))
             total = -fit.static_offset * plain.codes.sum(-1)

@@ -73,7 +73,8 @@ def check_backend(name: str) -> Iterator[Check]:
         for dtype in FLOAT_DTYPES:
             label = scheme, str(dtype).removeprefix("torch.")
             try:
-                yield Check(*label, *_compare(name, device, scheme, dtype, size))
+                gap, time, route = _compare(name, device, scheme, dtype, size)
+                yield Check(*label, gap, time, route)
             except Exception as error:
                 yield Check(*label, torch.nan, torch.nan, one_line(error))
 
@@ -87,7 +88,7 @@ def _compare(
     backend: str, device: torch.device, scheme: str, dtype: torch.dtype, size: int
 ) -> tuple[float, float, str]:
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    experts = quantize_weight(noise(2, size, 2 * size).to(dtype) / size, SCHEMES[scheme]())
+    experts: Any = quantize_weight(noise(2, size, 2 * size).to(dtype) / size, SCHEMES[scheme]())
     if scheme.endswith("static"):
         experts = experts.with_tensors(
             static_scale=torch.tensor([2**-4]), static_offset=torch.tensor([3.0])

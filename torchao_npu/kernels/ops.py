@@ -120,12 +120,9 @@ def _matmul(
 def _grouped_matmul(
     codes: Tensor, scale: Tensor, bits: int, ends: Tensor, dtype: torch.dtype, *weight: Any
 ) -> Tensor:
-    backend, experts = backend_for(codes.device), PackedWeight(*weight)
-    if (
-        hasattr(backend, "grouped_matmul")
-        and len(codes)
-        and backend.takes_groups(experts, bits, dtype)
-    ):  # type: ignore[attr-defined]
+    backend: Any = backend_for(codes.device)
+    experts, has_operator = PackedWeight(*weight), hasattr(backend, "grouped_matmul")
+    if has_operator and len(codes) and backend.takes_groups(experts, bits, dtype):
         return backend.grouped_matmul(codes, scale, bits, experts, ends, dtype)
     y = codes.new_zeros((len(codes), experts.out_features), dtype=dtype)
     for index, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):

@@ -1,7 +1,6 @@
 """`rotate_`: rotations that are folded into a float model's weights, and so cost nothing."""
 
 from collections.abc import Iterable
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -11,12 +10,11 @@ from ..layers import Slot, slots
 from ..tensor import AffineQuantizedTensor
 from ..transforms import signed_orthogonal
 from .links import find_links
+from .refinement import normalized_tokens, refined
 from .sites import NormSite
 from .stream import find_stream
-from .trace import Batch, evaluating, run_batch, trace
+from .trace import Batch, trace
 from .wiring import assign_
-
-_REFINING_STEPS, _ROWS_A_NORM, _MOST_ROWS = 20, 2048, 16384
 
 
 def rotate_(model: nn.Module, batches: Iterable[Batch] | None = None, seed: int = 0) -> None:
@@ -32,7 +30,7 @@ def rotate_(model: nn.Module, batches: Iterable[Batch] | None = None, seed: int 
         stream = find_stream(model, steps)
         rotation = signed_orthogonal(stream.norms[0].form.width, seed, side=2)
         if batches is not None:
-            rotation = _refined(rotation, _normalized_tokens(model, stream.norms, batches))
+            rotation = refined(rotation, normalized_tokens(model, stream.norms, batches))
         edits = _Edits(model)
         for site in stream.norms:
             edits.fold_norm(site, rotation)
@@ -84,12 +82,10 @@ class _Edits:
                     raise ValueError(f"{site.name} has a bias, and {name} has none to take it over")
                 self.write(f"{name}.bias", self.read(f"{name}.bias") + matrix @ bias.cpu().double())
             self._write_matrix(slot, (matrix * gain) @ rotation)
-        for name, value in (
-            (site.form.weight_name, 1 - site.form.offset),
-            (site.form.bias_name, 0),
-        ):
-            if name is not None:
-                self.write(f"{site.name}.{name}", torch.full_like(gain, value))
+        form = site.form
+        for own, value in ((form.weight_name, 1 - form.offset), (form.bias_name, 0)):
+            if own is not None:
+                self.write(f"{site.name}.{own}", torch.full_like(gain, value))
 
     def rotate_inputs(self, slot: Slot, rotation: Tensor) -> None:
         self._write_matrix(slot, _in_runs(self._matrix(slot), rotation))
@@ -122,44 +118,3 @@ def _check_float(model: nn.Module) -> None:
             raise ValueError(f"{slot.name} is quantized; rotate first and quantize second")
         if slot.weight.is_meta:
             raise ValueError(f"{slot.name} is on the meta device; load the whole model first")
-
-
-def _normalized_tokens(model: nn.Module, norms: list[NormSite], batches: Iterable[Any]) -> Tensor:
-    """What the layers read once the norms are folded, without padding."""
-    quota, batch = min(_ROWS_A_NORM, _MOST_ROWS // len(norms)), None
-    rows: dict[nn.Module, list[Tensor]] = {site.module: [] for site in norms if not site.is_final}
-
-    def note(norm: nn.Module, args: Any) -> None:
-        x, mask = args[0], batch.get("attention_mask") if hasattr(batch, "get") else None  # type: ignore[attr-defined]
-        x = x[mask.to(x.device) != 0] if mask is not None and mask.shape == x.shape[:-1] else x
-        x = x.reshape(-1, x.shape[-1])[: quota - sum(map(len, rows[norm]))].float().cpu()
-        rows[norm].append(torch.nn.functional.normalize(x, dim=-1))
-
-    with ExitStack() as stack, evaluating(model):
-        for norm in rows:
-            stack.enter_context(norm.register_forward_pre_hook(note))
-        for batch in (
-            [batches] if isinstance(batches, Tensor) or hasattr(batches, "keys") else batches
-        ):
-            if not (isinstance(batch, Tensor) or hasattr(batch, "keys")):
-                raise TypeError(f"A batch must be a tensor or a dict, not {type(batch).__name__}.")
-            run_batch(model, batch)
-            if all(sum(map(len, each)) >= quota for each in rows.values()):
-                break
-    if not (tokens := [x for each in rows.values() for x in each if len(x)]):
-        raise ValueError("batches is empty; give some data, or None")
-    return torch.cat(tokens)
-
-
-def _refined(rotation: Tensor, tokens: Tensor) -> Tensor:
-    """Turn, again and again, towards the rotated tokens' own 4-bit values. The best step wins."""
-    best, least = rotation, torch.inf
-    for _ in range(_REFINING_STEPS + 1):
-        rotated = tokens @ rotation.float()
-        scale = rotated.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 7
-        rounded = (rotated / scale).round() * scale
-        if (error := float((rotated - rounded).square().sum())) < least:
-            best, least = rotation, error
-        left, _, right = torch.linalg.svd((rotated.mT @ rounded).double())
-        rotation = rotation @ left @ right
-    return best

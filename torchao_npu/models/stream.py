@@ -24,7 +24,8 @@ def find_stream(model: nn.Module, trace: Trace) -> Stream:
     stream = {id(step.inputs[0]) for step in trace.steps if step.op in sites}
     if not any(site.is_final for site in sites.values()):
         raise ValueError("it has no output head to undo the rotation; load it with its head")
-    writers, embeddings = {}, {}
+    writers: dict[Slot, None] = {}
+    embeddings: dict[str, None] = {}
     for step in reversed(trace.steps):
         if not any(id(y) in stream for y in step.outputs):
             continue
@@ -38,7 +39,7 @@ def find_stream(model: nn.Module, trace: Trace) -> Stream:
             raise ValueError(f"{step.describe()} writes to the residual stream")
     for step in trace.steps:
         if step.op not in sites and any(id(x) in stream for x in step.inputs):
-            if not all(id(x) in stream for x in _carried(step) or [step]):
+            if not (carried := _carried(step)) or not stream.issuperset(map(id, carried)):
                 raise ValueError(f"{step.describe()} reads the residual stream")
             stream.update(map(id, step.outputs))
     calls = Counter(step.op for step in trace.steps if step.kind is None)

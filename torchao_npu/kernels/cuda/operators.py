@@ -35,7 +35,8 @@ def quantize(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tens
     x = _operand("x", x, x, (len(x), rule.width), *FLOAT_DTYPES)
     padded = rule.rows * rule.columns
     if rule.mixes and not _fits_registers(rule):
-        rest = TokenRule(padded, 1, padded, *rule[3:5], *[None] * 4, *rule[-2:])  # type: ignore[arg-type]
+        rest = rule._replace(width=padded, rows=1, columns=padded)
+        rest = rest._replace(shift=None, pre_scale=None, left=None, right=None)
         return quantize(reference.transform_tokens(x, rule, norm), rest)
 
     def floats(name: str, tensor: Tensor | None, *shape: int) -> Tensor | None:
@@ -45,7 +46,7 @@ def quantize(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tens
     codes = x.new_empty((len(x), padded), dtype=torch.int8)
     scales = x.new_empty(len(x), dtype=torch.float32)
     vectors = {"gain": gain, "beta": beta, "shift": rule.shift, "pre_scale": rule.pre_scale}
-    common = (
+    common: tuple[Any, ...] = (
         *(x, codes, scales),
         *(floats(name, tensor, rule.width) for name, tensor in vectors.items()),
         floats("static_scale", rule.static_scale, 1),
@@ -55,7 +56,9 @@ def quantize(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tens
     if rule.mixes:
         rows, columns = (max(next_power_of_2(side), 16) for side in (rule.rows, rule.columns))
         _launch(
-            *(tokens.mix_and_quantize, (len(x),), *common),
+            tokens.mix_and_quantize,
+            (len(x),),
+            *common,
             floats("left", rule.left, rule.rows, rule.rows),
             floats("right", rule.right, rule.columns, rule.columns),
             *(rule.rows, rule.columns, rule.bits, rows, columns),
@@ -154,7 +157,7 @@ def _operand(
     return tensor.detach().contiguous()
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **options: int) -> None:
+def _launch(kernel: Any, grid: tuple[int, ...], first: Any, *rest: Any, **options: int) -> None:
     if all(grid):
         on_device: AbstractContextManager = (
             torch.cuda.device(first.device) if first.is_cuda else nullcontext()

@@ -1,0 +1,60 @@
+import pytest
+import torch
+
+from torchao_npu.calibration import balance, solver
+from torchao_npu.calibration.statistics import Products
+from torchao_npu.layouts import LAYOUTS
+from torchao_npu.tensor.rounding import round_weight
+from torchao_npu.transforms import make_rotation
+
+
+def correlated(count, width):
+    return torch.randn(count, width) @ (
+        torch.randn(width, width) * torch.logspace(-2, 0, width)[:, None]
+    )
+
+
+def test_feedback_equals_the_textbook_update_in_float64():
+    x, weight = correlated(400, 150), torch.randn(12, 150)
+    gram = x.T @ x
+    codes, scale, _ = solver.solve(weight, gram, LAYOUTS["int4pack"], "absmax", 0.01).plain
+    order = gram.diagonal().argsort(stable=True).flip(0)
+    inverse = (gram.double() + 0.01 * gram.diagonal().mean() * torch.eye(150)).inverse()
+    rest, wanted = (weight / scale).double(), torch.zeros(12, 150)
+    for k in order:
+        wanted[:, k] = rest[:, k].round().clamp(-8, 7)
+        rest -= torch.outer(rest[:, k] - wanted[:, k], inverse[k] / inverse[k, k])
+        inverse -= torch.outer(inverse[k], inverse[k]) / inverse[k, k]
+    assert (codes == wanted).all(1).sum() >= 11  # float32 may tip one near-tie, and its row with it
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=str)
+def test_feedback_beats_rounding(layout):
+    x, weight = correlated(600, 200), torch.randn(16, 200)
+    solved, rounded = (
+        solver.solve(weight, x.T @ x, layout, "mse", 0.01).plain,
+        round_weight(weight, layout, "mse"),
+    )
+    layout.check_values(solved)
+    ours, plain = ((x @ (p.lifted() * p.scale - weight).T).norm() for p in (solved, rounded))
+    assert ours < 0.7 * plain
+
+
+def test_sums_equal_the_products_of_all_tokens():
+    x, other, sums = torch.randn(90, 600), torch.randn(90, 5), Products(600, torch.device("cpu"), 5)
+    for part in zip(x.split(40), other.split(40), strict=True):
+        sums.add(*part)
+    sums.finish()
+    torch.testing.assert_close(
+        (sums.gram, sums.cross, sums.sum), (x.T @ x, x.T @ other, x.sum(0)), atol=1e-3, rtol=0
+    )
+
+
+def test_kronecker_factors_undo_a_kronecker_imbalance():
+    skew = torch.kron(*(torch.eye(8) + 0.25 * torch.randn(8, 8) for _ in range(2)))
+    x, weight = torch.randn(4000, 64) @ skew, torch.randn(4000, 64)
+    rotation = make_rotation("kronecker", 64)
+    fitted = balance.kronecker_factors(rotation, x.T @ x, weight.T @ weight)
+    ours, plain = (t.apply(x).norm() * t.apply_to_weight(weight).norm() for t in (fitted, rotation))
+    least = torch.linalg.svdvals(skew).sum() * 4000  # what a dense transform could reach
+    assert ours < 1.02 * least < 0.9 * plain

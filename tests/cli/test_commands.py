@@ -1,0 +1,196 @@
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import TEXT, token_ids
+from transformers import AutoModelForCausalLM
+
+import torchao_npu as tn
+from torchao_npu import cli
+from torchao_npu.calibration import run, sampling
+from torchao_npu.checkpoints.loading import load_tokenizer
+from torchao_npu.evaluation.text import read_windows
+from torchao_npu.kernels import cpu
+from torchao_npu.layers import slots
+
+
+@pytest.fixture
+def command(float_folder, tmp_path, monkeypatch, capsys):
+    """Runs a command line beside `float`, a model, and `text.txt`. Returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sampling, "TOKENS", 1024)
+    monkeypatch.setattr(sampling, "_LENGTH", 32)
+    (tmp_path / "float").symlink_to(float_folder)
+    (tmp_path / "text.txt").write_text(TEXT * 40)
+
+    def run(line, status=0):
+        try:
+            found = cli.main(shlex.split(line))
+        except SystemExit as stop:
+            found = stop.code
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status and printed.err else printed.out
+
+    return run
+
+
+def test_quantize_inspect_and_generate(command):
+    printed = command(
+        "quantize float out --layer down_proj=QQQ-g128 --skip 0.self_attn --dtype bfloat16"
+    )
+    assert re.search(r"size: \S+ kB in bfloat16 -> \S+ kB quantized\nkernel: cpu-", printed)
+    table = command("inspect out")
+    assert [table.count(f" {scheme} ") for scheme in ("w4a4", "qqq-g128", "float")] == [8, 2, 5]
+    assert re.search(r"\d tokens, \S+ tokens/s", command("generate out ferry --max-new-tokens 3"))
+    assert "kernel: torch" in command("generate float ferry --max-new-tokens 2 --scheme float")
+
+
+def test_streamed_calibration_equals_the_api_and_holds_one_float_block(
+    command, tmp_path, monkeypatch
+):
+    held = []
+
+    def watched(self, *arguments, real=run._Run._calibrate_block, **options):
+        held.append(
+            sum(
+                type(s.weight) is torch.nn.Parameter and not s.weight.is_meta
+                for s in slots(self.source.model.model)
+            )
+        )
+        real(self, *arguments, **options)
+
+    monkeypatch.setattr(run._Run, "_calibrate_block", watched)
+    command("quantize float out --calibration text.txt --average-bits 5")
+    assert held == [7, 7]
+    model = AutoModelForCausalLM.from_pretrained("float")
+    windows = read_windows(tmp_path / "text.txt", load_tokenizer(tmp_path / "float"), 512, 32)
+    tn.calibrate_(model, tn.NPUW4A4Config(), [windows], average_bits=5)
+    assert torch.equal(
+        AutoModelForCausalLM.from_pretrained("out")(token_ids()).logits, model(token_ids()).logits
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "form"),
+    [
+        ("--calibration text.txt", "ascend"),
+        ("--offline-rotation --tensor-parallel-size 2", "ascend --tensor-parallel-size 2"),
+        ("--scheme w8a8-static --calibration self", "ascend --dtype float16"),
+        ("--scheme qqq-g128 --offline-rotation --calibration text.txt", "qqq"),
+    ],
+)
+def test_quantize_export_and_eval(command, options, form):
+    command(f"quantize float out --exportable {options}")
+    command(f"export out served --format {form}")
+    ours, served = (
+        json.loads(
+            command(
+                f"eval {folder} --text text.txt --reference float --window 128 --windows 8 --json"
+            )
+        )
+        for folder in ("out", "served")
+    )
+    assert (
+        served["kl_divergence"] == pytest.approx(ours["kl_divergence"], rel=0.05)
+        and served["kl_divergence"] < 0.01
+    )
+    assert "14 of 15 linear layers quantized" in command("inspect served")
+    assert "tokens/s" in command("generate served ferry --max-new-tokens 2")
+
+
+def test_an_8_bit_head_keeps_the_tied_embedding(command):
+    command("quantize float out --head int8")
+    model, exact = map(AutoModelForCausalLM.from_pretrained, ("out", "float"))
+    model.tie_weights()
+    assert model.lm_head.weight.scheme == "w8a8"
+    assert torch.equal(model.model.embed_tokens.weight, exact.model.embed_tokens.weight)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("quantize ./missing out", "does not exist"),
+        ("quantize float float --overwrite", "being read"),
+        ("quantize float .", "not empty"),
+        ("quantize float text.txt", "is a file"),
+        ("quantize float out --scheme w2a2", "invalid choice"),
+        ("quantize float out --skip '('", "not a regular expression"),
+        ("quantize float out --skip nothing", "matches no layer"),
+        ("quantize float out --layer mlp", "REGEX=SCHEME"),
+        ("quantize float out --device npu", "torch_npu"),
+        ("quantize float out --calibration missing.txt", "does not exist"),
+        ("quantize float out --average-bits 12", "average_bits"),
+        ("quantize float out --tensor-parallel-size 3", "3 ranks"),
+        ("generate float ' '", "empty"),
+        ("eval float --text text.txt --window 513", "context is 512"),
+        ("export float out --format qqq", "float model"),
+        ("inspect .", "config.json"),
+        ("bench --shapes 12", "4096x4096"),
+        ("bench --plot missing/speed.png", "Cannot write"),
+    ],
+)
+def test_a_mistake_gets_one_sentence_and_leaves_nothing(command, tmp_path, line, cause):
+    by_parser = re.search("choice|regular|REGEX|torch_npu|4096", cause)
+    message = command(line, status=2 if by_parser else 1)
+    assert cause in message and len(message.splitlines()) == 1
+    assert {path.name for path in tmp_path.iterdir()} == {"float", "text.txt"}
+
+
+def test_an_interrupted_quantize_leaves_nothing(command, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("transformers.PreTrainedTokenizerBase.save_pretrained", interrupt)
+    assert "interrupted" in command("quantize float out", status=130)
+    assert {path.name for path in tmp_path.iterdir()} == {"float", "text.txt"}
+
+
+def test_the_installed_command_prints_nothing_but_its_message():
+    process = subprocess.run(
+        [f"{sys.prefix}/bin/torchao-npu", "inspect", "./missing"], capture_output=True, text=True
+    )
+    assert (process.returncode, process.stderr) == (
+        1,
+        "torchao-npu: The folder ./missing does not exist.\n",
+    )
+
+
+def test_bench_saves_ratios_and_stops_at_a_wrong_result(command, tmp_path, monkeypatch):
+    line = "bench --shapes 64x128 --tokens 1 5 --megabytes 0.02 --rounds 1"
+    assert "over aten int4" in command(f"{line} --json times.json --plot times.png")
+    times = {
+        (t["name"], t["tokens"]): t
+        for t in json.loads((tmp_path / "times.json").read_text())["results"]
+    }
+    assert (
+        times["qqq", 5]["speedups"]["float32"]
+        == times["float32", 5]["seconds"] / times["qqq", 5]["seconds"]
+    )
+    assert (tmp_path / "times.png").read_bytes().startswith(b"\x89PNG")
+    printed = command(
+        "bench --model float --head int8 --prompt-tokens 16 --new-tokens 2 --rounds 1"
+    )
+    assert "w4a4, fused norms, int8 head" in printed
+    monkeypatch.setattr(
+        cpu.prepare, "__call__", lambda *a, real=cpu.prepare.__call__: 1.1 * real(*a)
+    )
+    assert "w4a4 is wrong" in command(line, status=1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_doctor_checks_each_back_end_and_notices_a_fault(command, npu, monkeypatch):
+    monkeypatch.setattr("torchao_npu.evaluation.health.FLOAT_DTYPES", [torch.float16])
+    printed = command("doctor")
+    assert printed.count(" ok ") == 18 and "npu back end: simulated" in printed
+    assert (
+        printed.count("[0, 2, 2, 0, -2, -2]") == 4
+        and printed.count("[7, -8, 2, -2, 0, 0, 0, 0]") == 2
+    )
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(npu, "pack", lambda values, real=npu.pack: real(values.flip(-1)))
+    assert "FAILED" in command("doctor", status=1)

@@ -1,0 +1,111 @@
+import io
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from support import CONFIGS, quantized_linear, relative_error, tiny_model, tiny_moe, token_ids
+from torch import nn
+from torchao.quantization import quantize_
+
+import torchao_npu as tn
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.compiler.reset()
+
+
+def fused_mlp(config):
+    model = nn.Sequential(
+        tn.RMSNorm(256), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 64, bias=False)
+    )
+    quantize_(model.eval(), config)
+    assert tn.fuse_norms_(model) == 1
+    return model
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_one_graph_serves_every_token_count(config, mode):
+    model = fused_mlp(config)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    with mode():
+        for count, stance in ((3, "default"), (7, "fail_on_recompile")):
+            x = torch.randn(2, count, 256)
+            with torch.compiler.set_stance(stance):
+                assert torch.equal(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+@torch.no_grad()
+def test_inductor_matches_eager(freezing):
+    models, x = nn.ModuleList(map(fused_mlp, CONFIGS.values())), torch.randn(5, 256)
+
+    def run(x):
+        return torch.stack([model(x) for model in models])
+
+    with torch._inductor.config.patch(freezing=freezing):
+        assert torch.equal(torch.compile(run, fullgraph=True, dynamic=True)(x), run(x))
+
+
+@pytest.mark.parametrize(
+    "build", [tiny_model, lambda: tiny_model("gpt2"), tiny_moe], ids=["llama", "gpt2", "moe"]
+)
+@torch.inference_mode()
+def test_a_whole_model_compiles(build):
+    quantize_(model := build(), CONFIGS["w4a4"], filter_fn=tn.skip_head)
+    if model.config.model_type != "gpt2":
+        tn.fuse_norms_(model)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert relative_error(compiled(token_ids()).logits, model(token_ids()).logits) < 1e-5
+
+
+def test_gradients_compile():
+    layer, x = quantized_linear(CONFIGS["w4a8"])[0], torch.randn(3, 256, requires_grad=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, layer))
+    )
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_export_saves_and_loads(config, strict):
+    model, x = fused_mlp(config), torch.randn(7, 256)
+    program = torch.export.export(
+        model, (x[:3],), dynamic_shapes=({0: torch.export.Dim("tokens")},), strict=strict
+    )
+    for each in (program, program.run_decompositions()):
+        torch.export.save(each, file := io.BytesIO())
+        assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), model(x))
+
+
+@torch.no_grad()
+def test_the_traced_graph_holds_only_our_operators():
+    program = torch.export.export(
+        fused_mlp(CONFIGS["w4a4"]), (torch.randn(3, 256),)
+    ).run_decompositions()
+    names = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    assert_expected_inline(
+        "\n".join(name for name in names if "torchao_npu" in name or "mm" in name), """"""
+    )
+
+
+def test_our_operators_pass_opcheck(config):
+    quantize_(model := tiny_moe(), config, filter_fn=tn.skip_head)
+    experts, ops = model.model.layers[0].mlp.experts.gate_up_proj, torch.ops.torchao_npu
+    (x, residual), rule = torch.randn(2, 5, 128), experts.token_rule()
+    norm = torch.rand(128), None, 1e-6
+    tokens = (*ops.quantize_tokens(x, *norm, *rule), rule.bits)
+    for operator, arguments in (
+        (ops.quantize_tokens, (x, *norm, *rule)),
+        (ops.add_quantize_tokens, (x, residual, *norm, *rule)),
+        (
+            ops.scaled_matmul,
+            (*tokens, torch.randn(128), torch.float32, *experts[0].packed_weight()),
+        ),
+        (
+            ops.grouped_matmul,
+            (*tokens, torch.tensor([1, 1, 3, 5]), torch.float32, *experts.packed_weight()),
+        ),
+    ):
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

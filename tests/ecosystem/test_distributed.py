@@ -1,0 +1,77 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from support import CONFIGS, tiny_model, token_ids
+from torchao.quantization import quantize_
+
+import torchao_npu as tn
+
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "attention_bias": True}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"PYTHONPATH": str(here.parent), "GLOO_SOCKET_IFNAME": "lo"}
+    process = subprocess.run(
+        [*launcher, here / "two_ranks.py", folder],
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert process.returncode == 0, (
+        "\n".join(line for line in process.stderr.splitlines() if "[rank0]" in line)
+        or process.stderr
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, "calibrated"])
+def test_two_ranks_are_as_accurate_and_hold_half_each(results, name):
+    whole, split = results[name]["errors"]
+    assert split < 1.05 * whole and results[name]["share"] < 0.7
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", [*CONFIGS, "calibrated"])
+@torch.no_grad()
+def test_a_checkpoint_of_two_ranks_loads_on_one(folder, name):
+    model = tiny_model(seed=1, **SIZES)
+    quantize_(
+        model, tn.for_tensor_parallel(model, CONFIGS.get(name, CONFIGS["w4a4"]), 2), filter_fn=None
+    )
+    state = model.state_dict()
+    dcp.load(state, checkpoint_id=folder / name)
+    model.load_state_dict(state, assign=True)
+    assert torch.equal(model(token_ids(4, 32)).logits, torch.load(folder / name / "logits-0.pt"))
+
+
+def test_ranks_calibrate_to_one_model_as_good_as_a_single_process(folder, results):
+    first, second = (torch.load(folder / f"calibrated-{rank}.pt") for rank in (0, 1))
+    assert all(map(torch.equal, first.values(), second.values()))
+    assert results["calibrated"]["errors"][0] < 0.9 * results["w4a4"]["errors"][0]
+
+
+def test_split_linear_and_refusals(results):
+    assert results["split"]
+    assert "rotation='block'" in results["unadapted"]
+    assert "quantize first and shard second" in results["order"]
+
+
+def test_a_size_that_cuts_a_tile_names_the_config_that_works():
+    with pytest.raises(ValueError, match=r"32 outputs of .*k_proj.*NPUW4A8Config"):
+        tn.for_tensor_parallel(tiny_model(), CONFIGS["qqq"], 2)

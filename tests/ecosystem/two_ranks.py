@@ -1,0 +1,75 @@
+"""Run by torchrun on two gloo ranks. Rank 0 writes what it measured into the given folder."""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support import CONFIGS, relative_error, tiny_model, token_ids
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torchao.quantization import quantize_
+
+import torchao_npu as tn
+
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "attention_bias": True}
+IDS = token_ids(4, 32)
+
+
+def sharded(model, mesh):
+    plan = {
+        f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")
+    }
+    plan |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+    return parallelize_module(model, mesh, plan, src_data_rank=None)
+
+
+def held_bytes(model):
+    weights = (p.to_local() if hasattr(p, "to_local") else p for p in model.parameters())
+    quantized = (w for w in weights if isinstance(w, tn.AffineQuantizedTensor))
+    return sum(t.untyped_storage().nbytes() for w in quantized for t in w._inner().values())
+
+
+def refusal(call):
+    try:
+        call()
+    except ValueError as error:
+        return str(error)
+
+
+@torch.no_grad()
+def main(folder):
+    mesh, results = init_device_mesh("cpu", (2,)), {}
+    exact = tiny_model(**SIZES)
+    wanted = exact(IDS).logits
+    for name, config in (*CONFIGS.items(), ("calibrated", CONFIGS["w4a4"])):
+        model = copy.deepcopy(exact)
+        config = tn.for_tensor_parallel(model, config, 2)
+        if name == "calibrated":
+            tn.calibrate_(
+                model, config, [token_ids(13, 64, seed=1)], effort="best", average_bits=4.5
+            )
+            torch.save(model.state_dict(), folder / f"calibrated-{dist.get_rank()}.pt")
+        else:
+            quantize_(model, config, filter_fn=None)
+        whole, whole_bytes = model(IDS).logits, held_bytes(model)
+        split = sharded(model, mesh)(IDS).logits
+        errors = [relative_error(logits, wanted) for logits in (whole, split)]
+        results[name] = {"errors": errors, "share": held_bytes(model) / whole_bytes}
+        dcp.save(model.state_dict(), checkpoint_id=folder / name)
+        torch.save(whole, folder / name / f"logits-{dist.get_rank()}.pt")
+    layer, x = tn.SplitLinear(model.model.layers[0].self_attn.q_proj), torch.randn(3, 256)
+    results["split"] = torch.equal(layer.matmul(layer.quantize(x)), layer.linear(x))
+    quantize_(unadapted := copy.deepcopy(exact), CONFIGS["w4a4"], filter_fn=tn.skip_head)
+    results["unadapted"] = refusal(lambda: sharded(unadapted, mesh))
+    results["order"] = refusal(lambda: quantize_(sharded(exact, mesh), CONFIGS["w4a4"]))
+    if dist.get_rank() == 0:
+        (folder / "results.json").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

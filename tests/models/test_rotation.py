@@ -1,0 +1,75 @@
+import copy
+
+import pytest
+import torch
+from support import CONFIGS, hooks, relative_error, tiny_model, tiny_moe, token_ids, uneven
+from torchao.quantization import quantize_
+from transformers import AutoModelForCausalLM
+
+import torchao_npu as tn
+
+IDS = token_ids(4, 32)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("mistral", {"hidden_size": 90}),
+        ("phi3", {}),
+        ("gemma", {}),
+    ],
+)
+@torch.no_grad()
+def test_logits_are_unchanged_and_the_result_is_a_plain_model(family, options, tmp_path):
+    model = uneven(tiny_model(family, **options))
+    wanted, before = model(IDS).logits, copy.deepcopy(model.state_dict())
+    tn.rotate_(model, [IDS] if family == "llama" else None)
+    model.tie_weights()
+    assert relative_error(model(IDS).logits, wanted) < 1e-5 and not hooks(model)
+    assert all(
+        relative_error(p, before[n]) > 0.5 for n, p in model.named_parameters() if p.dim() == 2
+    )
+    model.save_pretrained(tmp_path)
+    assert relative_error(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, wanted) < 1e-5
+
+
+@torch.no_grad()
+def test_outliers_are_spread_and_batches_refine_the_rotation():
+    def rounding_error(model):
+        states = model(IDS, output_hidden_states=True).hidden_states
+        z = torch.nn.functional.normalize(torch.cat(states[:-1]), dim=-1)
+        step = z.abs().amax(-1, keepdim=True) / 7
+        return relative_error((z / step).round() * step, z)
+
+    plain = tiny_model()
+    plain.model.embed_tokens.weight[:, :3] *= 20
+    rotated, refined = copy.deepcopy(plain), copy.deepcopy(plain)
+    tn.rotate_(rotated)
+    tn.rotate_(refined, [{"input_ids": IDS, "attention_mask": torch.ones_like(IDS)}])
+    assert rounding_error(refined) < rounding_error(rotated) < 0.7 * rounding_error(plain)
+
+
+def already_quantized():
+    quantize_(model := tiny_model(), CONFIGS["w4a4"])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda: tiny_model("gpt2"), "LayerNorm"),
+        (lambda: tiny_model("gemma2"), "writes to the residual stream"),
+        (lambda: tiny_model().model, "its output|no output head"),
+        (tiny_moe, "Cannot rotate"),
+        (already_quantized, "rotate first"),
+    ],
+)
+def test_what_cannot_be_rotated_exactly_is_left_unchanged(build, cause):
+    model = build()
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=cause):
+        tn.rotate_(model)
+    assert all(map(torch.equal, model.parameters(), before.parameters()))
