@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torchao.quantization.transform_module import register_quantize_module_handler
 from torchao.utils import TorchAOBaseTensor
 
@@ -82,7 +83,11 @@ def needs_quantizing(slot: Slot, config: BaseConfig) -> bool:
         raise ValueError(
             f"it is already quantized, as {type(weight).__name__}; start from the float model"
         )
-    if not isinstance(weight, nn.Parameter) or nn.parameter.is_lazy(weight):
+    computed = parametrize.is_parametrized(slot.module) or any(
+        hasattr(slot.module, name)
+        for name in ("weight_v", "weight_orig")  # by older hooks
+    )
+    if not isinstance(weight, Tensor) or computed or nn.parameter.is_lazy(weight):
         raise ValueError("it is lazy or parametrized; make it a plain Parameter first")
     if weight.dim() != (2 if is_layer(slot.module) else 3) or weight.numel() == 0:
         raise ValueError(f"its shape is {tuple(weight.shape)}, not that of a non-empty matrix")

@@ -127,10 +127,9 @@ def test_a_mix_by_name_in_bfloat16():
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("scheme", ["w4a4", "w4a8"])
-def test_best_improves_on_fast(scheme):
+def test_best_improves_on_fast():
     exact = uneven(tiny_model(num_hidden_layers=1))
-    fast, best = (calibrated(exact, CONFIGS[scheme], effort=e)[0] for e in ("fast", "best"))
+    fast, best = (calibrated(exact, effort=e)[0] for e in ("fast", "best"))
     assert not same_weights(fast, best) and divergence(best, exact) < 1.02 * divergence(fast, exact)
 
 

@@ -86,7 +86,12 @@ def test_the_traced_graph_holds_only_our_operators():
     ).run_decompositions()
     names = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
     assert_expected_inline(
-        "\n".join(name for name in names if "torchao_npu" in name or "mm" in name), """"""
+        "\n".join(name for name in names if "torchao_npu" in name or "mm" in name),
+        """\
+torchao_npu.quantize_tokens.default
+torchao_npu.scaled_matmul.default
+torchao_npu.quantize_tokens.default
+torchao_npu.scaled_matmul.default""",
     )
 
 

@@ -54,6 +54,9 @@ def test_a_checkpoint_of_two_ranks_loads_on_one(folder, name):
     quantize_(
         model, tn.for_tensor_parallel(model, CONFIGS.get(name, CONFIGS["w4a4"]), 2), filter_fn=None
     )
+    if name == "calibrated":  # its layers' transforms must be in place; its codes need not be
+        model.load_state_dict(torch.load(folder / "calibrated-0.pt"), assign=True)
+        model.model.layers[0].mlp.down_proj.weight.qdata.zero_()
     state = model.state_dict()
     dcp.load(state, checkpoint_id=folder / name)
     model.load_state_dict(state, assign=True)

@@ -33,9 +33,10 @@ def test_the_gradient_points_where_the_float_models_does():
 @pytest.mark.parametrize("made_by", ["from_pretrained", "calibrate_"])
 def test_an_adapter_trains_saves_loads_and_merges(config, made_by, float_folder, tmp_path):
     if made_by == "calibrate_":
-        tn.calibrate_(
-            base := AutoModelForCausalLM.from_pretrained(float_folder), config, [token_ids(8, 64)]
-        )
+        exact = AutoModelForCausalLM.from_pretrained(float_folder)
+        tn.calibrate_(exact, config, [token_ids(8, 64)])
+        tn.save_pretrained(exact, tmp_path / "base")
+        base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     else:
         base = AutoModelForCausalLM.from_pretrained(
             float_folder, quantization_config=TorchAoConfig(config)

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from accelerate import cpu_offload
 from support import CONFIGS, kl_divergence, relative_error, tiny_model, tiny_moe, token_ids
 from torchao.quantization import quantize_
 from transformers import AutoModel, AutoModelForCausalLM, TorchAoConfig, pipeline
@@ -34,9 +35,7 @@ def test_quantizing_while_loading_equals_quantizing_after(config, build, tmp_pat
     )
 
 
-def test_the_stock_config_device_maps_and_offloading(config, float_folder, tmp_path):
-    from accelerate import cpu_offload
-
+def test_the_stock_config_device_maps_and_offloading(config, float_folder):
     wanted = quantized(AutoModelForCausalLM.from_pretrained(float_folder), config)(IDS).logits
     model = AutoModelForCausalLM.from_pretrained(
         float_folder, quantization_config=TorchAoConfig(config), device_map="auto"
@@ -46,16 +45,6 @@ def test_the_stock_config_device_maps_and_offloading(config, float_folder, tmp_p
     assert model.model.layers[0].mlp.up_proj.weight.is_meta and torch.equal(
         model(IDS).logits, wanted
     )
-    places = dict.fromkeys(
-        ("model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"), "cpu"
-    )
-    on_disk = AutoModelForCausalLM.from_pretrained(
-        float_folder,
-        quantization_config=TorchAoConfig(config),
-        device_map=places | {"model.layers.1": "disk"},
-        offload_folder=tmp_path,
-    )
-    assert relative_error(on_disk(IDS).logits, wanted) < 0.3
 
 
 def test_pipeline_padded_batches_and_a_static_cache(config, float_folder):

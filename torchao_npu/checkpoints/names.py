@@ -1,5 +1,6 @@
 """The names that a model's tensors have in hub checkpoints, which are those that servers know."""
 
+import copy
 from typing import Any
 
 import torch
@@ -14,7 +15,10 @@ class HubNames:
     def __init__(self, model: Any) -> None:
         from transformers.core_model_loading import revert_weight_conversion
 
-        self._revert = lambda key, tensor: revert_weight_conversion(model, {key: tensor})
+        # Without the record of how this one was loaded, the architecture's own names apply.
+        plain = copy.copy(model)
+        vars(plain).pop("_weight_conversions", None)
+        self._revert = lambda key, tensor: revert_weight_conversion(plain, {key: tensor})
         self._fused = {s.key: s.weight.shape for s in slots(model) if not is_layer(s.module)}
 
     def parts(self, key: str) -> dict[str, Tensor | None]:

@@ -58,6 +58,13 @@ class Layout(ABC):
     def name(self) -> str:
         """The name that kernels and saved files use."""
 
+    # A weight's `layout` hides `Tensor.layout`, which PyTorch's own code compares and looks up.
+    def __eq__(self, other: object) -> bool:
+        return other is torch.strided or (isinstance(other, Layout) and other.name == self.name)
+
+    def __hash__(self) -> int:
+        return hash(torch.strided)
+
     @property
     def grouped(self) -> bool:
         return False

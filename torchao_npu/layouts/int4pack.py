@@ -9,7 +9,7 @@ from .base import Layout, Packed, Plain, Signature, ceil_div
 from .nibbles import pack_nibbles, unpack_nibbles
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NPUInt4PackLayout(Layout):
     """`qdata` int32 (N, K/8) and `scale` float32 (N, 1), with K padded to a multiple of 8.
 

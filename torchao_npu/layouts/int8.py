@@ -7,7 +7,7 @@ import torch
 from .base import Layout, Packed, Plain, Signature
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Int8Layout(Layout):
     """`qdata` int8 (N, K) and `scale` float32 (N, 1)."""
 

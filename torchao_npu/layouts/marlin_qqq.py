@@ -29,7 +29,7 @@ class Permutations(NamedTuple):
     channel_scale: Tensor  # (32,), along N
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MarlinQQQLayout(Layout):
     """`qdata` int32 (K/16, 2N), `scale` float32 (1, N), `group_scale` float16 (K/128, N).
 

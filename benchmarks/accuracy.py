@@ -1,0 +1,117 @@
+"""Measures rows of the tables in docs/accuracy.md, and prints one JSON object for each.
+
+    python benchmarks/accuracy.py w4a4-fast --calibration valid.txt --wikitext test.txt --novel n.txt
+
+Run one row in each process where its peak memory matters.
+"""
+
+import argparse
+import json
+import resource
+import time
+from collections import OrderedDict
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torchao.quantization import FqnToConfig, quantize_
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import torchao_npu as tn
+from torchao_npu.calibration import inputs, weights
+from torchao_npu.config import DYNAMIC_SCHEMES, SCHEMES
+from torchao_npu.evaluation.perplexity import evaluate
+from torchao_npu.evaluation.text import read_windows
+
+W4A4 = tn.NPUW4A4Config()
+STATIC = {"re:.*down_proj": tn.NPUW8A8Config(), "_default": tn.NPUW8A8Config(static=True)}
+
+
+def without_data(config, model, windows):
+    quantize_(model, config, filter_fn=tn.skip_head)
+
+
+def calibrated(config, model, windows, **options):
+    tn.calibrate_(model, config, [windows], **options)
+
+
+def on_own_samples(model, windows):
+    tn.calibrate_(model, W4A4)
+
+
+def rotated_first(config, model, windows, **options):
+    tn.rotate_(model, [windows[:4]])
+    calibrated(config, model, windows, exportable=True, **options)
+
+
+def without_correction(model, windows):
+    with patch.object(weights, "_TRUST", 0.0):
+        calibrated(W4A4, model, windows)
+
+
+def feedback_only(model, windows):
+    with patch.object(inputs.InputFitter, "_candidates", lambda self, plain, recipe: [plain]):
+        without_correction(model, windows)
+
+
+def for_two_ranks(model, windows):
+    quantize_(model, tn.for_tensor_parallel(model, W4A4, 2), filter_fn=None)
+
+
+ROWS = {
+    **{name: partial(without_data, SCHEMES[name]()) for name in DYNAMIC_SCHEMES},
+    **{f"{name}-fast": partial(calibrated, SCHEMES[name]()) for name in DYNAMIC_SCHEMES},
+    "w4a4-unrotated": partial(without_data, replace(W4A4, rotation=None)),
+    "w4a4-feedback-only": feedback_only,
+    "w4a4-no-correction": without_correction,
+    "w4a4-self": on_own_samples,
+    "w4a4-best": partial(calibrated, W4A4, effort="best"),
+    "w4a4-5-bits": partial(calibrated, W4A4, average_bits=5),
+    "w4a4-exportable": partial(calibrated, W4A4, exportable=True),
+    "w4a4-exportable-2-ranks": partial(rotated_first, W4A4, tensor_parallel_size=2),
+    "w4a4-2-ranks": for_two_ranks,
+    "w4a4-2-ranks-fast": partial(calibrated, W4A4, tensor_parallel_size=2),
+    "w8a8-static": partial(calibrated, FqnToConfig(OrderedDict(STATIC))),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("rows", nargs="+", choices=ROWS)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    for text in ("calibration", "wikitext", "novel"):
+        parser.add_argument(f"--{text}", type=Path, required=True)
+    parser.add_argument("--windows", type=int, default=32, help="to calibrate on")
+    parser.add_argument("--blocks", type=int, help="keep only the first few, to time them")
+    parser.add_argument("--save", type=Path, help="a folder for the quantized models")
+    options = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    depth = {"num_hidden_layers": options.blocks} if options.blocks else {}
+    load = partial(
+        AutoModelForCausalLM.from_pretrained, options.model, dtype=torch.float32, **depth
+    )
+    windows = read_windows(options.calibration, tokenizer, 512, options.windows)
+    for row in options.rows:
+        model, start = load(), time.perf_counter()
+        ROWS[row](model, windows)
+        result = {
+            "row": row,
+            "threads": torch.get_num_threads(),
+            "seconds": round(time.perf_counter() - start, 1),
+            "peak GB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 2),
+            "MB of layers": round(sum(layer.bytes for layer in tn.summary(model)[:-1]) / 1e6, 1),
+        }
+        for text, count in (("wikitext", 16), ("novel", 8)) if not options.blocks else ():
+            scores = evaluate(
+                model, read_windows(getattr(options, text), tokenizer, 512, count), load()
+            )
+            result[text] = {key: round(value, 4) for key, value in scores.items()}
+        print(json.dumps(result), flush=True)
+        if options.save:
+            tn.save_pretrained(model, options.save / row, tokenizer=tokenizer, overwrite=True)
+
+
+if __name__ == "__main__":
+    main()
