@@ -1,6 +1,6 @@
 """Measures rows of the tables in docs/accuracy.md, and prints one JSON object for each.
 
-    python benchmarks/accuracy.py w4a4-fast --calibration valid.txt --wikitext test.txt --novel n.txt
+    python benchmarks/accuracy.py w4a4-fast --calibration FILE --wikitext FILE --novel FILE
 
 Run one row in each process where its peak memory matters.
 """
@@ -94,12 +94,13 @@ def main():
     )
     windows = read_windows(options.calibration, tokenizer, 512, options.windows)
     for row in options.rows:
-        model, start = load(), time.perf_counter()
+        model, start, start_of_work = load(), time.perf_counter(), time.process_time()
         ROWS[row](model, windows)
         result = {
             "row": row,
             "threads": torch.get_num_threads(),
             "seconds": round(time.perf_counter() - start, 1),
+            "core seconds": round(time.process_time() - start_of_work, 1),
             "peak GB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, 2),
             "MB of layers": round(sum(layer.bytes for layer in tn.summary(model)[:-1]) / 1e6, 1),
         }

@@ -62,3 +62,10 @@ def cuda_device():
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_for_each_worker():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)

@@ -111,3 +111,14 @@ def hooks(model):
         for m in model.modules()
         if m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m)
     ]
+
+
+def run_on_two_ranks(*script):
+    """With torchrun, on the loopback interface."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    more = {"PYTHONPATH": os.path.dirname(__file__), "GLOO_SOCKET_IFNAME": "lo"}
+    process = subprocess.run(
+        [*launcher, *script], env=os.environ | more, capture_output=True, text=True, timeout=600
+    )
+    assert process.returncode == 0, process.stderr[-6000:]

@@ -1,13 +1,10 @@
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from support import CONFIGS, tiny_model, token_ids
+from support import CONFIGS, run_on_two_ranks, tiny_model, token_ids
 from torchao.quantization import quantize_
 
 import torchao_npu as tn
@@ -17,21 +14,8 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "attentio
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, here = tmp_path_factory.mktemp("ranks"), Path(__file__).parent
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": str(here.parent), "GLOO_SOCKET_IFNAME": "lo"}
-    process = subprocess.run(
-        [*launcher, here / "two_ranks.py", folder],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert process.returncode == 0, (
-        "\n".join(line for line in process.stderr.splitlines() if "[rank0]" in line)
-        or process.stderr
-    )
+    folder = tmp_path_factory.mktemp("ranks")
+    run_on_two_ranks(Path(__file__).with_name("two_ranks.py"), folder)
     return folder
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..config import MarlinQQQConfig, NPUW8A8Config
 from ..layers import is_router, slots
+from ..models.caches import cache_keyword
 from ..progress import progress
 from ..quantize import quantize_weight
 from ..tensor import AffineQuantizedTensor
@@ -36,6 +37,7 @@ def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]
     start = next((i for i in ids if isinstance(i, int) and 0 <= i < vocabulary), 0)
     length = min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH)
     generator = torch.Generator().manual_seed(seed)
+    keyword = cache_keyword(model)
     rounds: list[list[Tensor]] = []
     with _draft(source, device):
         cache = None
@@ -45,8 +47,8 @@ def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]
                 cache = None
                 continue
             recent = rounds[-1] if cache is None else rounds[-1][-1:]
-            output = model(torch.cat(recent, 1).to(device), past_key_values=cache, use_cache=True)
-            cache = getattr(output, "past_key_values", None)
+            output = model(torch.cat(recent, 1).to(device), use_cache=True, **{keyword: cache})
+            cache = getattr(output, keyword, None)
             shares = output.logits[:, -1, :vocabulary].float().softmax(-1).cumsum(-1)
             draws = torch.rand(_ROWS, 1, generator=generator, device="cpu").to(shares.device)
             rounds[-1].append(

@@ -18,11 +18,11 @@ from .statistics import Products
 from .structure import Group
 from .workbench import Workbench
 
-_DAMPING = 0.02
-_RIDGE = 0.1
+_DAMPING = 0.03
+_RIDGE = 0.7  # keeps the step to the inputs' strong directions, which other text shares
 # Held-out tokens come from the same kind of text, so they overstate what carries over to other
 # text. Only this share of the step that they confirm is taken.
-_TRUST = 0.5
+_TRUST = 0.6
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..models.caches import cache_keyword
 from .timing import seconds
 
 
@@ -47,6 +48,7 @@ class _Run:
         from transformers import DynamicCache, StaticCache
 
         self.model, self.new_tokens, self.device = model, new_tokens, model.device
+        self.keyword = cache_keyword(model)
         vocabulary = model.get_input_embeddings().num_embeddings
         generator = torch.Generator().manual_seed(0)
         self.prompt = torch.randint(vocabulary, (1, prompt_tokens), generator=generator)
@@ -76,6 +78,6 @@ class _Run:
 
     def _next_token(self, ids: Tensor, cache: Any) -> Tensor:
         output = self.model(
-            ids, past_key_values=cache, use_cache=cache is not None, logits_to_keep=1
+            ids, use_cache=cache is not None, logits_to_keep=1, **{self.keyword: cache}
         )
         return output.logits.argmax(-1)

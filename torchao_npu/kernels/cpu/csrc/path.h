@@ -69,7 +69,11 @@ const Levels* group_levels();
 namespace {
 
 #define TN_INLINE inline __attribute__((always_inline))
+#ifdef TN_NO_UNROLL  // unrolled, instrumented and emulated builds take minutes to compile
+#define TN_UNROLL
+#else
 #define TN_UNROLL _Pragma("GCC unroll 16")
+#endif
 
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -1,0 +1,159 @@
+// Runs every compiled path against scalar arithmetic, without Python, so that it can run under
+// an emulator or a sanitizer. Every buffer has its exact size. Prints the paths that passed.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "path.h"
+
+using namespace tn;
+
+namespace {
+
+std::mt19937 generator(0);
+int draw(int low, int high) { return low + int(generator() % unsigned(high - low + 1)); }
+
+void require(bool condition, const Context& context, const char* what) {
+  if (condition) return;
+  std::fprintf(stderr, "%s: wrong %s\n", context.path->name, what);
+  std::exit(1);
+}
+
+void run_team(void (*body)(void*), void* argument, unsigned threads, unsigned) {
+  std::vector<std::thread> team;
+  for (unsigned i = 0; i < threads; ++i) team.emplace_back(body, argument);
+  for (auto& thread : team) thread.join();
+}
+
+// A weight, packed by the formats' index formulas. `extreme` picks the lowest code everywhere.
+struct Packed {
+  std::vector<uint8_t> bytes;
+  std::vector<uint16_t> groups;
+  std::vector<float> scales;
+  std::vector<int> integers;
+  Weight weight;
+
+  Packed(Layout layout, int n, int k, bool extreme) : integers(size_t(n) * k) {
+    const bool grouped = layout == Layout::marlin_grouped;
+    const int padded = is_marlin(layout) ? int(round_up(n, 64)) : n;
+    const int64_t row_bytes = is_marlin(layout)       ? 8 * padded
+                              : layout == Layout::int8 ? k
+                                                       : ceil_div(k, 8) * 4;
+    bytes.assign(row_bytes * (is_marlin(layout) ? ceil_div(k, 16) : n), grouped ? 0x88 : 0);
+    scales.assign(padded, layout == Layout::marlin ? 1 / 16.0f : 1);
+    groups.resize(grouped ? ceil_div(k, 128) * padded : 0);
+    for (auto& bits : groups) bits = extreme ? 0x4C00 : uint16_t(draw(0x3C00, 0x4BFF));  // 1 to 16
+    for (int row = 0; row < n; ++row) {
+      for (int column = 0; column < k; ++column) {
+        const int limit = layout == Layout::int8 ? 128 : 8;
+        const int code = extreme ? -limit : draw(-limit, limit - 1);
+        int& integer = integers[size_t(row) * k + column] = code;
+        if (layout == Layout::int8) {
+          bytes[row * row_bytes + column] = uint8_t(code);
+        } else if (layout == Layout::int4pack) {
+          set_nibble(2 * row * row_bytes + column, code);
+        } else {
+          static const int order[2][8] = {{4, 0, 5, 1, 6, 2, 7, 3}, {0, 2, 4, 6, 1, 3, 5, 7}};
+          int t = 0;
+          while (order[grouped][t] != row / 8 % 2 * 4 + column % 4) ++t;
+          const int word = row / 64 * 128 + 4 * (row % 8 * 4 + column % 16 / 4) + row % 64 / 16;
+          set_nibble(2 * (column / 16) * row_bytes + 8 * word + t, code + 8 * grouped);
+        }
+        if (grouped) {
+          const int bits = groups[column / 128 * padded + row / 64 * 64 + row % 8 * 8 + row % 64 / 8];
+          integer = int(std::nearbyint(code * std::ldexp(1024 + bits % 1024, bits / 1024 - 25)));
+        }
+      }
+    }
+    weight = {layout, n, k, row_bytes, bytes.data(), scales.data(),
+              grouped ? groups.data() : nullptr, nullptr, nullptr};
+  }
+
+  void set_nibble(int64_t index, int value) {
+    const int shift = index % 2 * 4;
+    bytes[index / 2] = uint8_t((bytes[index / 2] & ~(15 << shift)) | (value & 15) << shift);
+  }
+};
+
+void check_sums(const Context& context, Layout layout, int bits, int m, int n, int k, bool extreme) {
+  const Packed packed(layout, n, k, extreme);
+  const int limit = 1 << (bits - 1);
+  std::vector<int8_t> codes(size_t(m) * k);
+  for (size_t i = 0; i < codes.size(); ++i) {
+    codes[i] = int8_t(!extreme ? draw(-limit, limit - 1) : i / k % 2 ? limit - 1 : -limit);
+  }
+  std::vector<int32_t> sums(size_t(m) * n);
+  const Output output = {sums.data(), Dtype::int32, nullptr, Dtype::float32};
+  require(matmul(context, {codes.data(), nullptr, m, bits}, packed.weight, output) == Status::ok,
+          context, "status");
+  for (int token = 0; token < m; ++token) {
+    for (int row = 0; row < n; ++row) {
+      int64_t sum = 0;
+      for (int i = 0; i < k; ++i) sum += codes[size_t(token) * k + i] * packed.integers[size_t(row) * k + i];
+      require(sum == sums[size_t(token) * n + row], context, "sum");
+    }
+  }
+}
+
+std::vector<float> noise(int count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = draw(-1000, 1000) / 1000.0f;
+  return values;
+}
+
+void check_layer(const Context& context, Layout layout, int bits, int rows, int columns) {
+  const int m = 3, n = 21, k = rows * columns, width = k - 1, high = (1 << (bits - 1)) - 1;
+  const auto x = noise(m * width), shift = noise(width), scale = noise(width), bias = noise(n);
+  const auto left = noise(rows * rows), right = noise(columns * columns);
+  const Rule rule = {width, rows, columns, bits, 1, shift.data(), scale.data(),
+                     left.data(), right.data(), nullptr, nullptr};
+  const Input input = {x.data(), Dtype::float32, m};
+  const Packed packed(layout, n, k, false);
+  std::vector<int8_t> codes(m * k);
+  std::vector<float> steps(m), y(m * n);
+  quantize(context, input, rule, {}, {codes.data(), steps.data(), m, bits});
+  linear(context, input, rule, packed.weight, {y.data(), Dtype::float32, bias.data(), Dtype::float32});
+  for (int token = 0; token < m; ++token) {
+    int largest = 0;
+    for (int out = 0; out < k; ++out) {
+      double z = 0;
+      for (int in = 0; in < width; ++in) {
+        z += double(x[token * width + in] - shift[in]) * scale[in] *
+             left[in / columns * rows + out / columns] * right[in % columns * columns + out % columns];
+      }
+      require(std::abs(z / steps[token] - codes[token * k + out]) < 0.501, context, "code");
+      largest = std::max(largest, std::abs(codes[token * k + out]));
+    }
+    require(largest == high, context, "scale");
+    for (int row = 0; row < n; ++row) {
+      double sum = 0;
+      for (int i = 0; i < k; ++i) sum += codes[token * k + i] * packed.integers[row * k + i];
+      const double wanted = sum * steps[token] + bias[row];
+      require(std::abs(y[token * n + row] - wanted) <= 1e-5 * (1 + std::abs(wanted)), context, "output");
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (const Path* path : {kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeonDot}) {
+    if (!path) continue;
+    const Context context = {path, run_team, 2};
+    for (Layout layout : {Layout::int4pack, Layout::int8, Layout::marlin, Layout::marlin_grouped}) {
+      for (int bits : {4, 8}) {
+        for (int i = 0; i < 12; ++i) {
+          check_sums(context, layout, bits, draw(1, 20), draw(1, 150), draw(1, 500), false);
+        }
+        check_sums(context, layout, bits, 131, 70, 96, false);
+        for (int m : {1, 3, 40}) check_sums(context, layout, bits, m, 66, 4296, false);
+        for (int m : {1, 2, 6, 40}) check_sums(context, layout, bits, m, 3, 65536, true);
+        for (int columns : {3, 24, 37}) check_layer(context, layout, bits, draw(1, 9), columns);
+      }
+    }
+    std::puts(path->name);
+  }
+}

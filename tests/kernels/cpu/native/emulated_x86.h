@@ -1,0 +1,19 @@
+// AVX-512 and VNNI for processors that lack them, from SIMDe, with the few that it lacks.
+#pragma once
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/fma.h>
+
+#include <cstring>
+
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+#undef _mm512_maskz_loadu_epi8
+#define _mm512_maskz_loadu_epi8 load_masked
+static inline simde__m512i load_masked(uint64_t mask, const void* address) {
+  simde__m512i bytes = {};
+  std::memcpy(&bytes, address, __builtin_popcountll(mask));  // our masks are runs of low bits
+  return bytes;
+}

@@ -1,0 +1,72 @@
+"""Runs every example in the README and the docs, and every notebook, on a tiny model."""
+
+import re
+import shlex
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from support import TEXT, run_on_two_ranks
+
+import torchao_npu as tn
+from torchao_npu import cli
+from torchao_npu.calibration import sampling
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODEL = r"HuggingFaceTB/SmolLM2-135M(-Instruct)?"
+# The docs' own sizes would take minutes.
+SMALLER = {
+    "generate": "--max-new-tokens 4",
+    "bench": "--shapes 64x128 --megabytes 0.02 --rounds 1 --prompt-tokens 16 --new-tokens 2",
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_examples_run(page, float_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sampling, "TOKENS", 1024)
+    monkeypatch.setattr(sampling, "_LENGTH", 32)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # for doctor; the interpreter has its own tests
+    Path("text.txt").write_text(TEXT * 30)
+    text, names = re.sub(MODEL, str(float_folder), page.read_text()), {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        assert language in ("python", "sh", "text")
+        if language == "python" and code.startswith("# torchrun"):
+            Path("example.py").write_text(code)
+            run_on_two_ranks("example.py")
+        elif language == "python":
+            exec(code, names)
+        elif language == "sh":
+            for command in re.findall(r"\btorchao-npu (\w[^&\n]*)", code.replace("\\\n", " ")):
+                words = shlex.split(command, comments=True)
+                assert cli.main([*words, *SMALLER.get(words[0], "").split()]) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_page_names_everything_public():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in tn.__all__ if not re.search(rf"`{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_the_command_line_page_names_every_option(command, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([command, "--help"])
+    options = set(re.findall(r"--[a-z][a-z-]+", capsys.readouterr().out.partition("\n\n")[0]))
+    page = (ROOT / "docs/command-line.md").read_text()
+    assert [option for option in options if f"`{option}" not in page] == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tutorials/*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(path, float_folder, tmp_path):
+    notebook = nbformat.reads(re.sub(MODEL, str(float_folder), path.read_text()), as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    assert any(cell.get("outputs") for cell in notebook.cells)
