@@ -19,14 +19,14 @@ def assert_exact(codes, bits, weight, integers):
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)
-@given(st.integers(1, 11), st.integers(1, 150), st.integers(1, 700), st.sampled_from([4, 8]))
+@given(st.integers(1, 45), st.integers(1, 150), st.integers(1, 700), st.sampled_from([4, 8]))
 def test_sums_are_exact_at_any_size(path, layout, make_weight, m, n, k, bits):
     weight, integers, _ = make_weight(layout, n, k)
     assert_exact(random_codes(m, k, bits), bits, weight, integers)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("shape", [(1, 1100, 130), (129, 70, 96), (3, 66, 4096 + 200)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1100, 130), (129, 70, 96), (3, 66, 4296), (65, 66, 4296)], ids=str)
 def test_sums_are_exact_across_blocks(path, layout, make_weight, bits, shape):
     m, n, k = shape
     weight, integers, _ = make_weight(layout, n, k)
@@ -42,7 +42,7 @@ def test_extreme_codes_do_not_saturate(path, layout, make_weight):
     )
     for bits, values in ((4, [-8, 7]), (8, [-128, 127, 120, -120, 119, -8, 8])):
         codes = torch.tensor(values, dtype=torch.int8)[:, None].expand(-1, k)
-        for tokens in (codes, codes.repeat(2, 1), *codes.split(1)):
+        for tokens in (codes, codes.repeat(2, 1), codes.repeat(32, 1)[:64], *codes.split(1)):
             assert_exact(tokens, bits, weight, integers)
 
 

@@ -149,8 +149,8 @@ int main() {
           check_sums(context, layout, bits, draw(1, 20), draw(1, 150), draw(1, 500), false);
         }
         check_sums(context, layout, bits, 131, 70, 96, false);
-        for (int m : {1, 3, 40}) check_sums(context, layout, bits, m, 66, 4296, false);
-        for (int m : {1, 2, 6, 40}) check_sums(context, layout, bits, m, 3, 65536, true);
+        for (int m : {1, 3, 65}) check_sums(context, layout, bits, m, 66, 4296, false);
+        for (int m : {1, 2, 6, 64}) check_sums(context, layout, bits, m, 3, 65536, true);
         for (int columns : {3, 24, 37}) check_layer(context, layout, bits, draw(1, 9), columns);
       }
     }

@@ -55,9 +55,27 @@ void split_line(int8_t* __restrict low, int8_t* __restrict high, int64_t count) 
   }
 }
 
-bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& tokens, int64_t token) {
+void interleave_line(const int8_t* line, int64_t count, const Tokens& tokens, int64_t token) {
+  const int64_t lane = token % kFloatLanes;
+  int8_t* word = tokens.lines + (token - lane) * tokens.line_bytes + 4 * lane;
+  const auto scatter = [&](Sums words) {
+    TN_UNROLL for (int i = 0; i < kFloatLanes; ++i, word += kVector) write<uint32_t>(word, 0, words[i]);
+  };
+  for (int64_t k = 0; k < count; k += kVector) {
+    const Shorts pairs = load<Shorts>(line + k);
+    if (tokens.widened) {  // in the order of store_weights
+      scatter(Sums(SignedShorts(pairs << 8) >> 8));
+      scatter(Sums(SignedShorts(pairs) >> 8));
+    } else {
+      scatter(Sums(pairs));
+    }
+  }
+}
+
+bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& tokens, int64_t token,
+                   int8_t* spare) {
   const int64_t width = weight.width;
-  int8_t* line = tokens.lines + token * tokens.parts * tokens.line_bytes;
+  int8_t* line = tokens.interleaved ? spare : tokens.lines + token * tokens.parts * tokens.line_bytes;
   switch (weight.layout) {
     case Layout::int4pack: arrange_line<Layout::int4pack>(codes, width, line); break;
     case Layout::int8: arrange_line<Layout::int8>(codes, width, line); break;
@@ -72,6 +90,7 @@ bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& toke
   }
   tokens.totals[token] = int32_t(lane_totals(totals, totals, totals, totals)[0]);
   if (tokens.parts == 2) split_line(line, line + tokens.line_bytes, round_up(width, kGroup));
+  if (tokens.interleaved) interleave_line(line, round_up(width, kStep), tokens, token);
   uint8_t used = 0;
   for (int i = 0; i < kVector; ++i) used |= used_bits[i];
   return tokens.bits == 8 || used < 16;

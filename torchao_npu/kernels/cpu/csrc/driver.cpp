@@ -61,7 +61,7 @@ void share(const Context& context, int threads, int64_t count, int64_t shortest,
 template <class Work>
 Status for_each_token(const Context& context, int64_t tokens, int64_t width, Work work) {
   const int threads = team_size(context, tokens > 1 && tokens * width >= kParallelCodes);
-  const Buffer floats(threads, 2 * width * sizeof(float)), codes(threads, width);
+  const Buffer floats(threads, 2 * round_up(width, kGroup) * sizeof(float)), codes(threads, width);
   if (!floats || !codes) return Status::out_of_memory;
   share(context, threads, tokens, 1, [&](Range range, int thread) {
     for (int64_t token = range.begin; token < range.end; ++token) {
@@ -77,7 +77,8 @@ Status multiply(const Context& context, const Product& product) {
   const Buffer scratch(threads, sizeof(Scratch));
   if (!scratch) return Status::out_of_memory;
   // A unit of work is a band of rows by a batch of tokens; neighbours share their tokens.
-  const int64_t band = is_marlin(product.weight.layout) ? kBlockRows : 16, bands = ceil_div(rows, band);
+  const bool whole_blocks = is_marlin(product.weight.layout) || product.tokens.interleaved;
+  const int64_t band = whole_blocks ? kBlockRows : 16, bands = ceil_div(rows, band);
   const int64_t batch = kBlockLines / product.tokens.parts, units = bands * ceil_div(tokens, batch);
   // A few tokens are bound by memory, which delivers long runs of rows fastest.
   const int64_t preferred = (tokens <= 4 ? 1024 : kBlockRows) / band;
@@ -100,16 +101,25 @@ template <class CodesOf>
 Status arrange_and_multiply(const Context& context, int64_t count, int bits, const void* scales,
                             const Weight& weight, const Output& output, CodesOf codes_of) {
   if (count == 0 || weight.out_features == 0) return Status::ok;
-  const int parts = context.path->narrow_sums && bits == 8 && has_byte_weights(weight.layout) ? 2 : 1;
+  const int lanes = context.path->lanes;
+  const bool overflows = context.path->narrow_sums && bits == 8 && has_byte_weights(weight.layout);
+  // Decoding a panel pays sooner for short rows, where row-wise tiles spend long adding up lanes.
+  const bool interleaved = count >= (weight.width <= 2048 ? 2 : 4) * lanes;
+  const bool widened = overflows && interleaved;
+  const int parts = overflows && !widened ? 2 : 1;
   // An odd number of cache lines keeps the lines of a tile out of each other's cache sets.
-  const int64_t line_bytes = round_up(weight.width, kGroup) + 64;
-  const Buffer lines(count * parts, line_bytes), totals(1, count * sizeof(int32_t));
+  const int64_t line_bytes = round_up(weight.width, kGroup) * (widened ? 2 : 1) + 64;
+  const int64_t idle = interleaved ? round_up(count, lanes) - count : 0;
+  const Buffer lines(count * parts + idle, line_bytes), totals(1, count * sizeof(int32_t));
   if (!lines || !totals) return Status::out_of_memory;
-  const Tokens tokens = {lines.item<int8_t>(), line_bytes, totals.item<int32_t>(), scales, count, bits, parts};
+  if (idle) std::memset(lines.item<int8_t>(count + idle - lanes), 0, lanes * line_bytes);
+  const Tokens tokens = {lines.item<int8_t>(), line_bytes, totals.item<int32_t>(), scales, count, bits, parts,
+                         interleaved, widened};
   std::atomic<bool> in_range{true};
   const Status status =
       for_each_token(context, count, weight.width, [&](int64_t token, float* floats, int8_t* buffer) {
-        if (!context.path->arrange(codes_of(token, floats, buffer), weight, tokens, token)) in_range = false;
+        const int8_t* codes = codes_of(token, floats, buffer);
+        if (!context.path->arrange(codes, weight, tokens, token, reinterpret_cast<int8_t*>(floats))) in_range = false;
       });
   if (status != Status::ok) return status;
   return in_range ? multiply(context, {tokens, weight, output}) : Status::code_out_of_range;

@@ -4,6 +4,7 @@
 #include "arrange.h"
 #include "epilogue.h"
 #include "marlin.h"
+#include "panels.h"
 #include "quantize.h"
 #include "tiles.h"
 
@@ -45,7 +46,7 @@ void add_columns(const Product& product, Range tokens, Range rows, Range columns
   block.burst = steps_per_burst(weight.layout, product.tokens.bits);
   block.sums = scratch.sums;
   if (is_marlin(weight.layout)) {
-    const auto decode = weight.layout == Layout::marlin ? decode_panel<false> : decode_panel<true>;
+    const auto decode = weight.layout == Layout::marlin ? decode_panel<false, false> : decode_panel<true, false>;
     decode(weight, rows.begin / kBlockRows, {columns.begin / kGroup, ceil_div(columns.end, kGroup)},
            scratch.panel);
     block.weights = scratch.panel;
@@ -65,6 +66,15 @@ void add_columns(const Product& product, Range tokens, Range rows, Range columns
 void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch) {
   const int64_t count = tokens.end - tokens.begin, width = product.weight.width;
   const int parts = product.tokens.parts;
+  if (product.tokens.interleaved) {
+    const auto sum = product.tokens.widened ? multiply_panel<kNarrowSums> : multiply_panel<false>;
+    for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
+      const Range block = {first, smaller(first + kBlockRows, rows.end)};
+      sum(product, tokens, block, scratch);
+      write_outputs(product, tokens, block, scratch.sums, kBlockRows, 1);
+    }
+    return;
+  }
   if (is_marlin(product.weight.layout) && count == 1) {
     return multiply_marlin_token(product, tokens.begin, rows, scratch);
   }
@@ -87,7 +97,7 @@ void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch
 }
 
 constexpr Path path_named(const char* name) {
-  return {name, kNarrowSums, quantize_token, arrange_token, multiply};
+  return {name, kNarrowSums, kFloatLanes, quantize_token, arrange_token, multiply};
 }
 
 }  // namespace

@@ -103,17 +103,28 @@ TN_INLINE void decode_line(const TileGroup& group, int line, const Levels* level
 
 constexpr int64_t kPanelStride = kBlockColumns + 64;  // off a power of two, to spread over the cache
 
-// For many tokens: decodes some groups of one block into a panel of byte rows.
-template <bool Grouped>
+// Widened, a vector's even bytes and then its odd ones become 16-bit numbers.
+template <bool Widened>
+TN_INLINE void store_weights(uint8_t* row, int64_t column, Bytes weights) {
+  if constexpr (Widened) {
+    store(row + 2 * column, Shorts(weights) & 255);
+    store(row + 2 * column + kVector, Shorts(weights) >> 8);
+  } else {
+    store(row + column, weights);
+  }
+}
+
+// For several tokens: decodes some groups of one block into a panel of rows.
+template <bool Grouped, bool Widened>
 void decode_panel(const Weight& weight, int64_t block, Range groups, uint8_t* panel) {
   const Levels* levels = Grouped ? group_levels() : nullptr;
-  for (int64_t g = groups.begin; g < groups.end; ++g, panel += kGroup) {
+  for (int64_t g = groups.begin; g < groups.end; ++g) {
     const TileGroup group(weight, block, g), next(weight, block, smaller(g + 1, groups.end - 1));
     for (int line = 0; line < 8; ++line) {
       next.prefetch_line(line);
       decode_line<Grouped>(group, line, levels, [&](int row, const Bytes* weights) {
         TN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-          store(panel + row * kPanelStride + v * kVector, weights[v]);
+          store_weights<Widened>(panel + row * kPanelStride, (g - groups.begin) * kGroup + v * kVector, weights[v]);
         }
       });
     }

@@ -21,6 +21,9 @@ struct Tokens {
   int64_t count;
   int bits;
   int parts;  // lines a token: two where a code is split as low + 16 * high
+  // For many tokens: the lines of each vector's worth of tokens alternate every four bytes.
+  bool interleaved;
+  bool widened;  // and their codes take 16 bits, in place of being split
 };
 
 struct Product {
@@ -36,17 +39,19 @@ struct Range {
 // One thread's memory during a product.
 struct alignas(64) Scratch {
   uint32_t sums[kBlockLines * kBlockRows];
-  uint8_t panel[kBlockRows * (kBlockColumns + 64)];  // decoded Marlin rows
+  uint32_t lanes[kBlockLines * kBlockRows];  // sums of interleaved tokens
+  uint8_t panel[kBlockRows * (kBlockColumns + 64)];  // decoded rows
 };
 
 struct Path {
   const char* name;
   bool narrow_sums;  // products are added in int16, which 8-bit by 8-bit codes would overflow
+  int lanes;         // of 32 bits in a vector
   // Writes one token's codes and returns its scale. `floats` has room for two tokens.
   float (*quantize)(const Input&, int64_t token, const Rule&, const Norm&, float* floats,
                     int8_t* codes);
   // Fills one token's lines and total. False if a 4-bit code is out of range.
-  bool (*arrange)(const int8_t* codes, const Weight&, const Tokens&, int64_t token);
+  bool (*arrange)(const int8_t* codes, const Weight&, const Tokens&, int64_t token, int8_t* spare);
   // Writes outputs for at most kBlockLines lines. Marlin rows begin on a block.
   void (*multiply)(const Product&, Range tokens, Range rows, Scratch&);
 };

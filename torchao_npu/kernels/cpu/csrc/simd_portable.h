@@ -12,7 +12,6 @@ constexpr uint8_t kByteOffset = 128;
 constexpr int kTileRows = 2;
 
 using Partial = Shorts;
-typedef int16_t SignedShorts __attribute__((vector_size(kVector)));
 typedef int32_t SignedSums __attribute__((vector_size(kVector)));
 
 TN_INLINE Partial dot(Partial sums, Bytes weights, Bytes codes) {
@@ -24,6 +23,9 @@ TN_INLINE Partial dot(Partial sums, Bytes weights, Bytes codes) {
 TN_INLINE Sums widen(Partial sums) {
   return Sums((SignedSums(Sums(sums) << 16) >> 16) + (SignedSums(sums) >> 16));
 }
+
+// A byte times a signed byte fits 16 bits.
+TN_INLINE Sums dot_shorts(Shorts a, Shorts b) { return widen(a * b); }
 
 TN_INLINE Pair zip16(Bytes first, Bytes second) {
   const Shorts a = Shorts(first), b = Shorts(second);

@@ -55,6 +55,8 @@ TN_INLINE Sums widen(Partial sums) {
 }
 #endif
 
+TN_INLINE Sums dot_shorts(Shorts a, Shorts b) { return Sums(TN_X86(madd_epi16)(Register(a), Register(b))); }
+
 TN_INLINE Pair zip16(Bytes a, Bytes b) {
   return {Bytes(TN_X86(unpacklo_epi16)(Register(a), Register(b))),
           Bytes(TN_X86(unpackhi_epi16)(Register(a), Register(b)))};

@@ -5,6 +5,7 @@
 //   kByteOffset            what dot() needs added to an int8 weight: 128 if it wants them unsigned
 //   kTileRows              weight rows that fit the registers beside four token lines
 //   dot(partial, w, x)     adds products of bytes to the lane that holds them
+//   dot_shorts(a, b)       products of 16-bit numbers, added in pairs
 //   widen(partial)         the same sums in int32 lanes
 //   lane_totals(a,b,c,d)   the sum of each vector's lanes
 //   load_first(p, n)       n bytes, touching none beyond them
@@ -27,6 +28,7 @@ constexpr int kStep = 2 * kVector;  // the columns in one vector of nibbles
 
 typedef uint8_t Bytes __attribute__((vector_size(kVector)));
 typedef uint16_t Shorts __attribute__((vector_size(kVector)));
+typedef int16_t SignedShorts __attribute__((vector_size(kVector)));
 typedef float Floats __attribute__((vector_size(kVector)));
 // Unsigned, so that sums may wrap on the way to a total that fits int32.
 typedef uint32_t Sums __attribute__((vector_size(kVector)));
