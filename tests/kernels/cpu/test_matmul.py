@@ -26,7 +26,9 @@ def test_sums_are_exact_at_any_size(path, layout, make_weight, m, n, k, bits):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("shape", [(1, 1100, 130), (129, 70, 96), (3, 66, 4296), (65, 66, 4296)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1100, 130), (129, 70, 96), (3, 66, 4296), (65, 66, 4296)], ids=str
+)
 def test_sums_are_exact_across_blocks(path, layout, make_weight, bits, shape):
     m, n, k = shape
     weight, integers, _ = make_weight(layout, n, k)

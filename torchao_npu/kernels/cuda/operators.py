@@ -13,6 +13,7 @@ from .. import reference
 from ..operands import FLOAT_DTYPES, MAX_WIDTH, Norm, PackedWeight, TokenRule
 from . import products, simulated, tokens
 
+_LAYOUTS = ("int4pack", "int8", "marlin_qqq", "marlin_qqq_g128")
 _MAX_FACTOR = 128  # a larger token matrix does not fit a program's registers
 _MAX_SPLITS, _LEAST_SPLIT_WIDTH = 8, 1024
 _SIMULATED_PROCESSORS = 132  # an H100's
@@ -85,6 +86,8 @@ def matmul(
     dtype: torch.dtype,
 ) -> Tensor:
     count, (layout, n, k) = len(codes), weight[:3]
+    if layout not in _LAYOUTS:
+        raise ValueError(f"unknown layout {layout!r}; the CUDA kernels read {_LAYOUTS}")
     if not 0 < k <= MAX_WIDTH:
         raise ValueError(f"int32 sums allow widths from 1 to {MAX_WIDTH}, not {k}")
     codes = _operand("codes", codes, codes, (count, k), torch.int8)
