@@ -1,4 +1,4 @@
-"""Peak memory of the jobs that must not hold a whole float model, on a synthetic 1.1B Llama.
+"""Peak memory of the jobs that must not hold a whole float model, on a synthetic Llama of 1B weights.
 
     python benchmarks/memory.py FOLDER make quantize on-load export calibrate
 
@@ -21,11 +21,11 @@ import torchao_npu as tn
 from torchao_npu import cli
 
 SHARD_BYTES = 500_000_000
-TINY_LLAMA = {
-    "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "num_hidden_layers": 22,
-    "num_attention_heads": 32,
+SIZES = {
+    "hidden_size": 1024,
+    "intermediate_size": 2816,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 16,
     "num_key_value_heads": 4,
     "vocab_size": 49152,
 }
@@ -54,7 +54,7 @@ def measured(label):
 
 def make(folder):
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**TINY_LLAMA)).bfloat16()
+        model = LlamaForCausalLM(LlamaConfig(**SIZES)).bfloat16()
     for parameter in model.to_empty(device="cpu").requires_grad_(False).parameters():
         parameter.uniform_(*((-0.03, 0.03) if parameter.dim() > 1 else (0.5, 1.5)))
     model.save_pretrained(folder / "float", max_shard_size=SHARD_BYTES)

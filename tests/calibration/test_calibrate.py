@@ -23,6 +23,12 @@ from torchao_npu.calibration import descent, run, sampling, workbench
 DATA, UNSEEN = token_ids(24, 64), token_ids(8, 64, seed=1)
 
 
+@pytest.fixture(autouse=True)
+def _few_samples(monkeypatch):
+    monkeypatch.setattr(sampling, "TOKENS", 1024)
+    monkeypatch.setattr(sampling, "_LENGTH", 32)
+
+
 @torch.no_grad()
 def divergence(model, exact):
     return kl_divergence(model(UNSEEN).logits, exact(UNSEEN).logits)
@@ -140,12 +146,12 @@ def test_best_drops_a_step_that_held_out_tokens_reject(monkeypatch):
         return True
 
     monkeypatch.setattr(descent, "_descend", spoil)
+    monkeypatch.setattr(run, "can_sample", lambda model: False)  # so that both see the same data
     exact = tiny_model(num_hidden_layers=1)
     assert same_weights(*(calibrated(exact, effort=effort)[0] for effort in ("fast", "best")))
 
 
-def test_own_samples_follow_the_seed(monkeypatch):
-    monkeypatch.setattr(sampling, "TOKENS", 1024)
+def test_own_samples_follow_the_seed():
     exact = tiny_model(num_hidden_layers=1, max_position_embeddings=32)
     first, again, other = (calibrated(exact, batches=None, seed=seed)[0] for seed in (1, 1, 2))
     assert same_weights(first, again) and not same_weights(first, other)
@@ -170,6 +176,13 @@ def test_static_w8a8_has_one_scale_and_an_int32_bias():
     assert weight.scheme == "w8a8-static" and weight.quant_bias.dtype == torch.int32
     assert weight.static_scale.shape == (1,) and weight.shift is not None
     assert divergence(model, exact) < 0.1 * divergence(without_data(exact, CONFIGS["w4a8"]), exact)
+
+
+def test_a_few_huge_tokens_come_out_right():
+    exact, x = nn.Linear(64, 64, bias=False).requires_grad_(False), skewed(3000)
+    x[::300, 3], x[::300, 9] = 3000, 1100
+    model, _ = calibrated(exact, batches=[x])
+    assert relative_error(model(x[::300]).mean(0), exact(x[::300]).mean(0)) < 0.01
 
 
 def test_padding_is_not_data():
@@ -245,9 +258,12 @@ def test_an_interrupted_run_leaves_a_working_model(monkeypatch, failure):
         ),
     ):
         patch.setattr(run, "calibrate_group", calibrate_group)
-        tn.calibrate_(model, CONFIGS["w4a4"], [DATA])
+        tn.calibrate_(model, CONFIGS["w4a4"], [DATA], exportable=True, tensor_parallel_size=2)
     assert not hooks(model) and model(UNSEEN).logits.isfinite().all()
-    assert len(tn.calibrate_(model, CONFIGS["w4a4"], [DATA])) == 7
+    assert (
+        len(tn.calibrate_(model, CONFIGS["w4a4"], [DATA], exportable=True, tensor_parallel_size=2))
+        == 7
+    )
 
 
 def test_the_report_prints_and_plots():

@@ -50,6 +50,17 @@ def test_quantize_inspect_and_generate(command):
     assert "kernel: torch" in command("generate float ferry --max-new-tokens 2 --scheme float")
 
 
+def test_generate_uses_the_chat_template(command, tmp_path, monkeypatch):
+    command("quantize float out")
+    (tmp_path / "out/chat_template.jinja").write_text("The {{ messages[0].content }} leaves")
+    prompts, streamer = [], cli.generate._TimedStreamer
+    monkeypatch.setattr(
+        streamer, "put", lambda s, ids, real=streamer.put: (prompts.append(ids), real(s, ids))
+    )
+    command("generate out ferry --max-new-tokens 1")
+    assert load_tokenizer(tmp_path / "out").decode(prompts[0][0]) == "The ferry leaves"
+
+
 def test_streamed_calibration_equals_the_api_and_holds_one_float_block(
     command, tmp_path, monkeypatch
 ):

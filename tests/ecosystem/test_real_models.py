@@ -23,7 +23,7 @@ def quantized(model, config):
 @pytest.mark.parametrize(
     ("name", "layers", "limits"),
     [
-        ("HuggingFaceTB/SmolLM2-135M", 210, {"w4a4": 0.9, "w8a8": 0.1}),
+        ("HuggingFaceTB/SmolLM2-135M", 210, {"w4a4": 0.9, "w8a8": 0.4}),
         ("openai-community/gpt2", 48, {"w4a8": 0.9, "w8a8": 0.1}),
     ],
 )

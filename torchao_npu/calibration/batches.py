@@ -41,21 +41,23 @@ class Batch:
         return replace(self, inputs=_map(self.inputs, lambda tensor: tensor[:, -_PROBE_TOKENS:]))
 
 
-def prepare_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
+def check_batches(model: nn.Module, batches: Iterable[Any]) -> list[Inputs]:
     if isinstance(batches, Mapping) or (isinstance(batches, Tensor) and batches.dim() > 0):
         batches = [batches]
     if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
         raise TypeError(f"batches must be {_EXPECTED}, not {type(batches).__name__}.")
     checked = [_checked(model, batch, f"Batch {index}") for index, batch in enumerate(batches)]
-    rows = sum(len(_tensors(inputs)[0]) for inputs in checked)
-    most_rows = math.ceil(rows / _HELD_OUT_EVERY)
-    pieces = [piece for inputs in checked for piece in _split(inputs, most_rows)]
-    pieces = [piece for piece in pieces if all(mask.any() for mask in Batch(piece).masks)]
-    if not pieces:
+    if not any(map(_has_data, checked)):
         raise ValueError(
             "batches is empty, or all padding; give some data, "
             "or batches=None to let a language model sample its own."
         )
+    return checked
+
+
+def cut_into_pieces(batches: list[Inputs]) -> list[Batch]:
+    most_rows = math.ceil(sum(len(_tensors(inputs)[0]) for inputs in batches) / _HELD_OUT_EVERY)
+    pieces = [p for inputs in batches for p in _split(inputs, most_rows) if _has_data(p)]
     held = list(range(min(len(pieces), _HELD_OUT_EVERY) - 1 or 1, len(pieces), _HELD_OUT_EVERY))
     fitted = [index for index in range(len(pieces)) if index not in held]
     surveyed = set(fitted[:: math.ceil(len(fitted) / _SURVEYED_PIECES)])
@@ -64,6 +66,10 @@ def prepare_batches(model: nn.Module, batches: Iterable[Any]) -> list[Batch]:
         Batch(piece, index in held, index in surveyed, index in scored)
         for index, piece in enumerate(pieces)
     ]
+
+
+def _has_data(inputs: Inputs) -> bool:
+    return all(mask.any() for mask in Batch(inputs).masks)
 
 
 def _checked(model: Any, batch: Any, label: str) -> Inputs:

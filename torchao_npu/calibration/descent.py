@@ -18,7 +18,7 @@ from .trainable import TrainableInput, TrainableRounding
 from .weights import Solved, solve_group
 from .workbench import Workbench
 
-_INPUT_EPOCHS, _ROUNDING_EPOCHS = 4, 1
+_INPUT_EPOCHS, _ROUNDING_EPOCHS = 2.0, 0.5
 _LEAST_STEPS = 24
 
 Solution = dict[Group, list[Solved]]
@@ -80,7 +80,7 @@ def _learn_rounding(bench: Workbench, solution: Solution, seed: int) -> Solution
 def _descend(
     bench: Workbench,
     trainables: Mapping[Group, TrainableInput | TrainableRounding],
-    epochs: int,
+    epochs: float,
     seed: int,
 ) -> bool:
     """False if there was nothing to learn, or the descent diverged."""
@@ -90,7 +90,7 @@ def _descend(
     samples = [sample for sample in bench.samples if not sample.batch.held_out]
     most = torch.tensor(len(samples), device=bench.device)
     ranks.max_(most)
-    steps = max(epochs * int(most), _LEAST_STEPS)
+    steps = max(int(epochs * most), _LEAST_STEPS)
     optimizer = torch.optim.Adam(options, eps=1e-20)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 5, (1 + math.cos(math.pi * step / steps)) / 2)

@@ -12,13 +12,11 @@ from .recipe import Recipe
 from .source import Source
 
 
-def make_recipes(
-    configs: dict[Slot, BaseConfig], exportable: bool, parallel_size: int
-) -> dict[Slot, Recipe]:
+def make_recipe(slot: Slot, config: BaseConfig, exportable: bool, parallel_size: int) -> Recipe:
     if exportable:
-        return {slot: _exportable(slot, config, parallel_size) for slot, config in configs.items()}
-    configs = {slot: config_for_shards(slot, c, parallel_size) for slot, c in configs.items()}
-    return {slot: Recipe(config, widened(config)) for slot, config in configs.items()}
+        return _exportable(slot, config, parallel_size)
+    config = config_for_shards(slot, config, parallel_size)
+    return Recipe(config, widened(config))
 
 
 def limit_to_foldable(

@@ -2,31 +2,33 @@
 
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..config import BaseConfig, scheme_for
+from ..config import BaseConfig, describe, scheme_for
 from ..layers import Slot
 from ..models.folding import fold_scales_
 from ..models.trace import evaluating
 from ..progress import progress
 from ..quantize import install_weight, needs_quantizing, quantize_weight
 from ..selection import Filter, chosen_configs
+from ..tensor import AffineQuantizedTensor
 from ..transforms import without_autocast
 from . import ranks
-from .batches import Batch, prepare_batches
+from .batches import Batch, check_batches, cut_into_pieces
 from .budget import check_budget, spend_budget
 from .calls import Sample, capture
 from .descent import improve
 from .group import calibrate_group, measure
-from .limits import limit_to_foldable, make_recipes
+from .limits import limit_to_foldable, make_recipe
 from .recipe import Recipe
 from .report import LayerReport, Report
-from .sampling import sample_text
+from .sampling import can_sample, sample_text
 from .source import Source
 from .structure import Group, Structure, find_structure
 from .workbench import Workbench
@@ -91,15 +93,19 @@ def calibrate_streamed(
 ) -> Report:
     started, model = time.perf_counter(), source.model
     _check_options(model, effort, tensor_parallel_size, seed)
-    configs = _still_in_float(source, chosen_configs(model, config, filter_fn))
-    recipes = make_recipes(configs, exportable, tensor_parallel_size)
+    plan = partial(make_recipe, exportable=exportable, parallel_size=tensor_parallel_size)
+    recipes = _remaining(source, chosen_configs(model, config, filter_fn), plan)
     if average_bits is not None:
         check_budget(average_bits, recipes)
         recipes = {slot: replace(each, widen_if_uneven=False) for slot, each in recipes.items()}
     where = _work_device(model, device)
     with evaluating(model), without_autocast(where), torch.compiler.set_stance("force_eager"):
-        batches = sample_text(source, where, seed) if batches is None else batches
-        pieces = prepare_batches(model, batches)
+        checked = [] if batches is None else check_batches(model, batches)
+        if batches is None or (effort == "best" and can_sample(model)):
+            # Descent fits its data closely, so it also gets text of every other kind.
+            own = sample_text(source, where, seed, share=1 if batches is None else 0.5)
+            checked += check_batches(model, own)
+        pieces = cut_into_pieces(checked)
         with source.paging():
             structure = find_structure(model, list(recipes), pieces)
         if exportable or any(getattr(each.config, "static", False) for each in recipes.values()):
@@ -191,19 +197,26 @@ def _check_options(model: object, effort: object, parallel_size: object, seed: o
         raise ValueError(f"seed must be an integer from 0 up, not {seed!r}.")
 
 
-def _still_in_float(source: Source, configs: dict[Slot, BaseConfig]) -> dict[Slot, BaseConfig]:
-    """Whatever cannot be quantized is refused before work begins."""
+def _remaining(
+    source: Source, configs: dict[Slot, BaseConfig], plan: Callable[[Slot, BaseConfig], Recipe]
+) -> dict[Slot, Recipe]:
+    """The layers that no earlier run finished. What cannot be done is refused at once."""
     remaining = {}
     for slot, config in configs.items():
         try:
+            if isinstance(weight := slot.weight, AffineQuantizedTensor):
+                recipe = plan(slot, config)
+                if weight.spec.config in (describe(recipe.config), describe(recipe.wide)):
+                    continue
             with source.holding(slot.module):
                 if slot.weight.is_meta:
                     raise ValueError("it is on the meta device; load the model without offloading")
-                if needs_quantizing(slot, config):
-                    scheme_for(config, slot.matrix.shape[-1])
-                    remaining[slot] = config
+                if not needs_quantizing(slot, config):
+                    continue
+            scheme_for(config, slot.matrix.shape[-1])
         except ValueError as error:
             raise ValueError(f"Cannot calibrate {slot.key}: {error}.") from None
+        remaining[slot] = plan(slot, config)
     if not remaining:
         raise ValueError("Every selected layer is quantized already; start from the float model.")
     return remaining

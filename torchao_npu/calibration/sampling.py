@@ -21,16 +21,25 @@ _LENGTH, _ROWS = 256, 32
 _SMALL_MODEL_WEIGHTS = 5e8
 
 
-def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]:
-    """Rows of token ids, drawn at temperature 1 from the start token."""
+def can_sample(model: Any) -> bool:
+    return (
+        hasattr(model, "can_generate")
+        and model.can_generate()
+        and not model.config.is_encoder_decoder
+        and model.main_input_name == "input_ids"
+    )
+
+
+def sample_text(
+    source: Source, device: torch.device, seed: int, share: float = 1.0
+) -> list[Tensor]:
+    """A share of `TOKENS`, as rows of token ids drawn at temperature 1 from the start token."""
     model: Any = source.model
-    if not hasattr(model, "can_generate") or not model.can_generate():
+    if not can_sample(model):
         raise ValueError(
             f"batches=None needs a causal language model, which {type(model).__name__} is not; "
             "pass some batches."
         )
-    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
-        raise ValueError("batches=None cannot invent an encoder's input; pass some batches.")
     config = model.config.get_text_config()
     ids = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
     vocabulary = model.get_input_embeddings().num_embeddings
@@ -41,7 +50,9 @@ def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]
     rounds: list[list[Tensor]] = []
     with _draft(source, device):
         cache = None
-        for step in progress(range(max(TOKENS // _ROWS // length, 1) * length), "Sampling", "step"):
+        for step in progress(
+            range(max(int(share * TOKENS) // _ROWS // length, 1) * length), "Sampling", "step"
+        ):
             if step % length == 0:
                 rounds.append([torch.full((_ROWS, 1), start, device="cpu")])
                 cache = None

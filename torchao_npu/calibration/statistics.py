@@ -7,6 +7,7 @@ from . import ranks
 
 # No token counts for more than this many typical ones. A few are a thousand times larger.
 _LARGEST_SHARE = 4.0
+_OUTSIZED = 0.25  # the weight below which a token is one of those
 _PANEL = 256
 
 
@@ -26,9 +27,16 @@ class Products:
 
         self.weight, self.sum, self.gram = zeros(), zeros(width), zeros(width, width)
         self.other_sum, self.cross = zeros(other_width), zeros(width, other_width)
+        # Plain sums over the outsized tokens alone.
+        self.large_count, self.large, self.other_large = zeros(), zeros(width), zeros(other_width)
 
     def add(self, x: Tensor, other: Tensor | None = None) -> None:
         weights = token_weights(x)
+        if other is not None:
+            outsized = (weights[:, 0] < _OUTSIZED).float()
+            self.large_count += outsized.sum()
+            self.large.addmv_(x.mT, outsized)
+            self.other_large.addmv_(other.mT, outsized)
         x = x * weights
         self.weight += weights.square().sum()
         self.sum.addmv_(x.mT, weights[:, 0])

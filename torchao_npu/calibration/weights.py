@@ -23,6 +23,7 @@ _RIDGE = 0.7  # keeps the step to the inputs' strong directions, which other tex
 # Held-out tokens come from the same kind of text, so they overstate what carries over to other
 # text. Only this share of the step that they confirm is taken.
 _TRUST = 0.6
+_ANCHOR_SHARE = 10.0  # times all other tokens' energy; more would outrun float32
 
 
 @dataclass(eq=False)
@@ -78,6 +79,8 @@ def solve_group(bench: Workbench, group: Group, recipe: Recipe, fit: InputFit) -
             constant = None if constant is None else constant + drift
         # The fewer the tokens, the less their statistic is believed.
         damping = _DAMPING * max(1.0, 4 * len(sums.gram) / max(float(sums.weight), 1.0))
+        if sums.large.any():
+            weight, damping = _anchored(weight, rows, sums, damping)
         method = recipe.config.weight_scale
         plain, unrounded = solve(weight, sums.gram, fit.scheme.layout, method, damping)
         solutions.append((*plain, unrounded))
@@ -140,3 +143,20 @@ def _corrected(
     step = damped_solve(sums.gram, _RIDGE, ours + theirs) * (_TRUST * share)
     drift = (exact @ sums.other_sum - weight @ sums.sum) / sums.weight.clamp(min=1)
     return weight + step.mT, drift * (_TRUST * share)
+
+
+def _anchored(
+    weight: Tensor, exact: Tensor, sums: Products, damping: float
+) -> tuple[Tensor, float]:
+    """Make the output exact for the mean of the outsized tokens, and add it to `sums.gram`.
+
+    A first token's huge activations are alike in every text, and later layers must cancel them
+    again. Returns the new weight, and the damping as a share of the new statistic.
+    """
+    ours, theirs = sums.large / sums.large_count, sums.other_large / sums.large_count
+    trace, size = sums.gram.diagonal().sum(), ours.square().sum()
+    count = sums.large_count.minimum(_ANCHOR_SHARE * trace / size)
+    direction = damped_solve(sums.gram, _RIDGE, ours[:, None])[:, 0]
+    step = torch.outer(exact @ theirs - weight @ ours, direction / (1 / count + direction @ ours))
+    sums.gram += count * torch.outer(ours, ours)
+    return weight + step, damping * float(trace / (trace + count * size))

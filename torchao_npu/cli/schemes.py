@@ -19,7 +19,13 @@ from ..models import rotate_
 from ..models.parallel import for_tensor_parallel
 from ..models.rotation import untie_head_
 from ..progress import progress
-from .options import add_parallel_size, at_least, context_length, needed_tokenizer
+from .options import (
+    add_parallel_size,
+    at_least,
+    check_language_model,
+    context_length,
+    needed_tokenizer,
+)
 
 _CALIBRATION_WINDOW = 512
 _CALIBRATING = ("calibration", "effort", "average_bits", "exportable")
@@ -95,9 +101,8 @@ def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dt
 
 def quantize_head(arguments: argparse.Namespace, model: Any) -> None:
     if arguments.head == "int8":
-        if (head := model.get_output_embeddings()) is None:
-            raise ValueError(f"{arguments.model} has no language-model head; leave out --head.")
-        quantize_(head, NPUW8A8Config(rotation="kronecker"))
+        check_language_model(model, arguments.model)
+        quantize_(model.get_output_embeddings(), NPUW8A8Config(rotation="kronecker"))
         untie_head_(model)
 
 

@@ -17,3 +17,6 @@ static inline simde__m512i load_masked(uint64_t mask, const void* address) {
   std::memcpy(&bytes, address, __builtin_popcountll(mask));  // our masks are runs of low bits
   return bytes;
 }
+
+#undef _mm512_madd_epi16  // SIMDe 0.7's alias has the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
