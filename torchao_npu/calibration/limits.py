@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..config import BaseConfig, NPUW4A4Config, widened
+from ..config import BaseConfig, NPUW4A4Config, NPUW8A8Config, widened
 from ..layers import Slot, is_layer, is_row_parallel
 from ..models.parallel import config_for_shards
 from ..models.wiring import Wiring, find_wiring
@@ -41,7 +41,8 @@ def limit_to_foldable(
             recipes[slot] = replace(recipes[slot], scales=True, shift=shift)
     for link in wiring.links:
         target = by_module.get(link.target)
-        if target and (exportable or getattr(recipes[target].config, "static", False)):
+        # At 8 bits this costs nothing, and a static model can then be exported as it is.
+        if target and (exportable or isinstance(recipes[target].config, NPUW8A8Config)):
             recipes[target] = replace(recipes[target], scales=True, ties=link.rows, shift=False)
     return recipes, wiring
 
