@@ -54,7 +54,7 @@ def test_ranks_calibrate_to_one_model_as_good_as_a_single_process(folder, result
 
 
 def test_split_linear_and_refusals(results):
-    assert results["split"]
+    assert results["split"] and results["schemes"].count("float") == 1
     assert "rotation='block'" in results["unadapted"]
     assert "quantize first and shard second" in results["order"]
 

@@ -62,6 +62,7 @@ def main(folder):
         dcp.save(model.state_dict(), checkpoint_id=folder / name)
         torch.save(whole, folder / name / f"logits-{dist.get_rank()}.pt")
     layer, x = tn.SplitLinear(model.model.layers[0].self_attn.q_proj), torch.randn(3, 256)
+    results["schemes"] = [layer.scheme for layer in tn.summary(model)]
     results["split"] = torch.equal(layer.matmul(layer.quantize(x)), layer.linear(x))
     quantize_(unadapted := copy.deepcopy(exact), CONFIGS["w4a4"], filter_fn=tn.skip_head)
     results["unadapted"] = refusal(lambda: sharded(unadapted, mesh))

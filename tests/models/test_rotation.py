@@ -36,7 +36,7 @@ def test_logits_are_unchanged_and_the_result_is_a_plain_model(family, options, t
     assert relative_error(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, wanted) < 1e-5
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def test_outliers_are_spread_and_batches_refine_the_rotation():
     def rounding_error(model):
         states = model(IDS, output_hidden_states=True).hidden_states

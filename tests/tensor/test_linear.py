@@ -63,6 +63,13 @@ def test_zero_huge_and_nan_tokens(config, backend):
     assert relative_error(y[[1, 3]], x[[1, 3]].double() @ weight.double().T) < 0.4
 
 
+def test_the_weight_may_stand_on_either_side_of_a_matmul(config):
+    layer, x = quantized_linear(config, bias=False)[0], torch.randn(2, 3, 256)
+    assert torch.equal(x @ layer.weight.T, layer(x))
+    assert torch.equal(layer.weight @ x.mT, layer(x).mT)
+    assert torch.equal(layer.weight @ x[0, 0], layer(x[0, 0]))
+
+
 def test_autocast_does_not_change_the_codes(config):
     layer, x = quantized_linear(config)[0], torch.randn(3, 256)
     for backend in ("cpu", "reference"):

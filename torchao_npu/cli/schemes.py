@@ -92,7 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
 def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dtype | None) -> Any:
     """The model in `folder`, on the CPU, quantized as the arguments say."""
     source = StreamedModel(folder, dtype)
-    if not is_quantized(folder) or any(getattr(arguments, name) for name in _CHOICES):
+    asked = arguments.tensor_parallel_size > 1 or any(getattr(arguments, n) for n in _CHOICES)
+    if asked or not is_quantized(folder):
         _quantize_layers(arguments, folder, source)
         source.load(source.model)  # the layers that stay in float
     quantize_head(arguments, source.model)

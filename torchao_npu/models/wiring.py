@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from .links import Link, find_links
@@ -28,11 +27,9 @@ def assign_(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         path, _, name = key.rpartition(".")
         module = model.get_submodule(path)
         old = getattr(module, name)
-        with torch.inference_mode(False):
-            new = value.detach().to(old.device, old.dtype)
-            is_parameter = isinstance(old, nn.Parameter)
-            changes.append(
-                (module, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
-            )
+        new = value.detach().to(old.device, old.dtype)
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        changes.append((module, name, new))
     for change in changes:
         setattr(*change)

@@ -92,7 +92,12 @@ def _linear(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
 def _matmul(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     if kwargs:
         raise AffineQuantizedTensor._unsupported(f"a matmul with {', '.join(kwargs)}=")
-    return _multiply(args[0], args[1], None, transposed=True)
+    x, weight = args
+    if isinstance(x, AffineQuantizedTensor) and not isinstance(weight, AffineQuantizedTensor):
+        columns = weight.dim() > 1  # `weight @ tokens`, with one token a column
+        y = _multiply(weight.mT if columns else weight, x, None, transposed=False)
+        return y.mT if columns else y
+    return _multiply(x, weight, None, transposed=True)
 
 
 def _addmm(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:

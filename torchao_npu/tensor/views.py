@@ -47,6 +47,12 @@ def _select(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     return as_view(func, args, kwargs, lambda: _pick_experts(weight, index))
 
 
+@implements(aten.unbind.int)
+def _unbind(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    weight, axis = (*args, 0)[:2]
+    return [weight.select(axis, index) for index in range(weight.shape[axis])]
+
+
 @implements(aten.slice.Tensor)
 def _slice(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     return as_view(func, args, kwargs, lambda: _cut(*args, **kwargs))
