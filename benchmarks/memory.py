@@ -1,4 +1,4 @@
-"""Peak memory of the jobs that must not hold a whole float model, on a synthetic Llama of 1B weights.
+"""Peak memory of the jobs that must not hold a whole float model, on a synthetic 1B Llama.
 
     python benchmarks/memory.py FOLDER make quantize on-load export calibrate
 
