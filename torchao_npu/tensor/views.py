@@ -49,7 +49,7 @@ def _select(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
 
 @implements(aten.unbind.int)
 def _unbind(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    weight, axis = (*args, 0)[:2]
+    weight, axis = args[0], args[1] if len(args) > 1 else 0
     return [weight.select(axis, index) for index in range(weight.shape[axis])]
 
 
