@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import torchao_npu as tn
 from torchao_npu.layers import slots
 
-IDS, DATA = token_ids(12, 64, seed=1), [token_ids(16, 64)]
+IDS, DATA = token_ids(32, 64, seed=1), [token_ids(16, 64)]
 STATIC = tn.NPUW8A8Config(static=True)
 MIXED = FqnToConfig(
     OrderedDict(
@@ -57,6 +57,7 @@ def test_the_server_computes_what_we_do(tmp_path, capsys, config, dtype, ranks):
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     loaded = tn.load_ascend(tmp_path)
     assert_same_numbers(model, loaded)
+    model.to(dtype)  # in the served dtype, as the other two are
     ours, again, served = (
         kl_divergence(m(IDS).logits, exact) for m in (model, loaded, serve(tmp_path, dtype, ranks))
     )

@@ -36,6 +36,7 @@ class QuantizedActivation(QuantizedTensor):
         self, qdata: Tensor, scale: Tensor, width: int, fingerprint: str, dtype: torch.dtype
     ) -> None:
         self.qdata, self.scale, self.width, self.fingerprint = qdata, scale, width, fingerprint
+        self.float_dtype = dtype  # reading `dtype` of a subclass takes microseconds
 
     @classmethod
     def from_hp(cls, x: Tensor, weight: AffineQuantizedTensor) -> "QuantizedActivation":

@@ -26,7 +26,14 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
     spec = weight.spec
     if spec.transposed != transposed or spec.experts is not None:
         raise weight._unsupported("a matmul along any axis but a 2-D weight's input axis")
-    check_input(x, weight)
+    if not isinstance(x, QuantizedActivation):
+        check_input(x, weight)
+    elif x.fingerprint != spec.fingerprint or x.qdata.device != weight.qdata.device:
+        check_input(x, weight)
+        raise ValueError(
+            "This QuantizedActivation was made with another transform or activation rule "
+            "than the weight's; quantize the float input for this weight."
+        )
     if bias is not None:
         _check_bias(bias, weight)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
@@ -37,13 +44,8 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
 def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
     spec = weight.spec
     if isinstance(x, QuantizedActivation):
-        if x.fingerprint != spec.fingerprint:
-            raise ValueError(
-                "This QuantizedActivation was made with another transform or activation rule "
-                "than the weight's; quantize the float input for this weight."
-            )
         if x.qdata.dtype is torch.int8 and (kernel := weight._kernel(x.qdata)):
-            return kernel.matmul(x.qdata, x.scale, bias, x.dtype)
+            return kernel.matmul(x.qdata, x.scale, bias, x.float_dtype)
         codes, scale = x.qdata.reshape(-1, x.qdata.shape[-1]), x.scale.reshape(-1)
     elif kernel := weight._kernel(x):
         return kernel(x, bias)
