@@ -14,7 +14,8 @@ from ..tensor import AffineQuantizedTensor
 from . import exporting
 from .importing import Importer
 from .loading import find_folder
-from .shards import read_json, write_shards
+from .shard_writer import write_shards
+from .shards import read_json
 from .staging import staged_folder
 
 _NAMES = {"qdata": "B", "scale": "s_channel", "group_scale": "s_group"}

@@ -1,7 +1,7 @@
-"""A folder's safetensors files, read and written a few tensors at a time."""
+"""Reading single tensors from a folder's safetensors files, and its JSON files."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,39 +31,6 @@ class Shards:
             raise ValueError(f"The checkpoint lacks the tensor {name}; copy the folder again.")
         with _opened(self.files[name]) as shard:
             return shard.get_tensor(name).clone()
-
-
-def write_shards(
-    folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], max_bytes: int
-) -> None:
-    """Write `<stem>.safetensors`, or shards and their index. Holds one shard at a time."""
-    save_file = require("safetensors.torch", "transformers").save_file
-    shard: dict[str, Tensor] = {}
-    shard_of: dict[str, int] = {}
-    count = size = total = 0
-
-    def flush() -> None:
-        nonlocal count, size
-        count, size = count + 1, 0
-        save_file(shard, folder / str(count), metadata={"format": "pt"})
-        shard.clear()
-
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > max_bytes:
-            flush()
-        tensor = tensor.detach().cpu().contiguous()
-        # safetensors refuses tensors that overlap, as a tied head and its embedding do.
-        overlaps = any(tensor.data_ptr() == other.data_ptr() for other in shard.values())
-        shard[name], shard_of[name] = tensor.clone() if overlaps else tensor, count + 1
-        size, total = size + tensor.nbytes, total + tensor.nbytes
-    flush()
-    files = {n: f"{stem}-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)}
-    for number, file in files.items():
-        (folder / str(number)).rename(folder / (file if count > 1 else f"{stem}.safetensors"))
-    if count > 1:
-        weight_map = {name: files[number] for name, number in shard_of.items()}
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        write_json(folder / f"{stem}.safetensors.index.json", index)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -14,7 +14,8 @@ from ...tensor import AffineQuantizedTensor
 from ...transforms import server_shape
 from .. import exporting
 from ..names import HubNames, part_of
-from ..shards import write_json, write_shards
+from ..shard_writer import write_shards
+from ..shards import write_json
 from ..staging import staged_folder
 from .serving import check_joined, layer_type, parallel_obstacle
 from .types import DESCRIPTION, FLOAT, RANKED, STEM, W4A4_ROTATED, W8A8_STATIC
