@@ -11,6 +11,8 @@ from .operands import Norm, PackedWeight, TokenRule
 class Prepared:
     """Its methods take tokens of any rank. A back end may override them with shorter routes."""
 
+    checks_operands = False  # whether a caller may pass input that it has not checked
+
     def __init__(self, backend: Any, rule: TokenRule, weight: PackedWeight) -> None:
         self.backend, self.rule, self.weight = backend, rule, weight
 

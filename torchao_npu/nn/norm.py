@@ -103,9 +103,28 @@ class FusedNorm(RMSNorm):
         self._parameters, self._buffers = original._parameters, original._buffers
         self._non_persistent_buffers_set = original._non_persistent_buffers_set
         self._outside = (original, reader)  # in a tuple, or they would become submodules
+        self._is_plain = form == NormForm(form.width, form.eps)
 
     def unfused(self) -> nn.Module:
         return self._outside[0]
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        # Decoding on a CPU is bound by Python, so its case takes the fewest steps.
+        weight, gain = self._outside[1]._parameters["weight"], self._parameters.get("weight")
+        if (
+            self._is_plain
+            and residual is None
+            and gain is not None
+            and gain.dtype is torch.float32
+            and not torch.is_grad_enabled()
+            and isinstance(weight, AffineQuantizedTensor)
+            and (kernel := weight._kernel(x))
+            and kernel.checks_operands
+        ):
+            form = self.form
+            codes, scale = kernel.quantize(x, Norm(gain, None, form.eps))
+            return QuantizedActivation(codes, scale, form.width, weight.spec.fingerprint, x.dtype)
+        return super().forward(x, residual)
 
     def _normalize(self, x: Tensor) -> Tensor:
         weight = self._outside[1]._parameters["weight"]

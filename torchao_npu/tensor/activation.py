@@ -18,6 +18,10 @@ class QuantizedActivation(QuantizedTensor):
     transform and activation rule have the same fingerprint.
     """
 
+    width: int
+    fingerprint: str
+    float_dtype: torch.dtype
+
     tensor_data_names: ClassVar = ["qdata", "scale"]
     tensor_attribute_names: ClassVar = ["width", "fingerprint", "dtype"]
 
@@ -35,8 +39,10 @@ class QuantizedActivation(QuantizedTensor):
     def __init__(
         self, qdata: Tensor, scale: Tensor, width: int, fingerprint: str, dtype: torch.dtype
     ) -> None:
-        self.qdata, self.scale, self.width, self.fingerprint = qdata, scale, width, fingerprint
-        self.float_dtype = dtype  # reading `dtype` of a subclass takes microseconds
+        # Reading `dtype` of a subclass takes microseconds, hence `float_dtype`.
+        vars(self).update(
+            qdata=qdata, scale=scale, width=width, fingerprint=fingerprint, float_dtype=dtype
+        )
 
     @classmethod
     def from_hp(cls, x: Tensor, weight: AffineQuantizedTensor) -> "QuantizedActivation":

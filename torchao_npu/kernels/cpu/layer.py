@@ -20,6 +20,8 @@ _thread_count, _address = torch.get_num_threads, Tensor.data_ptr
 
 
 class Layer(Prepared):
+    checks_operands = True
+
     def __init__(self, rule: TokenRule, weight: PackedWeight) -> None:
         if rule.rows * rule.columns != weight.width:
             raise ValueError(
