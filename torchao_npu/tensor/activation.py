@@ -40,7 +40,7 @@ class QuantizedActivation(QuantizedTensor):
         self, qdata: Tensor, scale: Tensor, width: int, fingerprint: str, dtype: torch.dtype
     ) -> None:
         # Reading `dtype` of a subclass takes microseconds, hence `float_dtype`.
-        vars(self).update(
+        self.__dict__.update(
             qdata=qdata, scale=scale, width=width, fingerprint=fingerprint, float_dtype=dtype
         )
 
