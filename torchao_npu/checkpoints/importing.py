@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..extras import require
 from ..kernels import FLOAT_DTYPES
-from .loading import empty_model, load_config
+from .loading import empty_model, fill, load_config, read_generation_config
 from .names import HubNames
 from .shards import Shards
 
@@ -53,12 +52,7 @@ class Importer:
 
     def assign(self, key: str, tensor: Tensor) -> None:
         path, _, name = key.rpartition(".")
-        module = self.model.get_submodule(path)
-        old = getattr(module, name)
-        tensor = tensor.to(old.dtype)
-        setattr(
-            module, name, nn.Parameter(tensor, False) if isinstance(old, nn.Parameter) else tensor
-        )
+        fill(self.model.get_submodule(path), name, tensor)
 
     def read_the_rest(self, done: set[str]) -> None:
         """Every tensor of the model but `done`, in float."""
@@ -80,7 +74,5 @@ class Importer:
     def finish(self) -> Any:
         if unknown := sorted(name for name in self.unread if not name.endswith(".inv_freq")):
             raise ValueError(f"it holds {unknown[0]}, for which the model has no place")
-        if (self.folder / "generation_config.json").exists():
-            generation = require("transformers", "transformers").GenerationConfig
-            self.model.generation_config = generation.from_pretrained(self.folder)
+        read_generation_config(self.model, self.folder)
         return self.model

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 
 from ..extras import require
@@ -93,6 +94,19 @@ def empty_model(config: Any, dtype: torch.dtype | None = None) -> Any:
         model = model_class(config)._from_config(config, dtype=dtype)
     model.tie_weights()
     return model.eval()
+
+
+def fill(module: nn.Module, name: str, value: Tensor) -> None:
+    """Replace a parameter or buffer of an empty model, keeping its dtype."""
+    old = getattr(module, name)
+    value = value.to(old.dtype)
+    setattr(module, name, nn.Parameter(value, False) if isinstance(old, nn.Parameter) else value)
+
+
+def read_generation_config(model: Any, folder: Path) -> None:
+    if (folder / "generation_config.json").exists():
+        transformers = require("transformers", "transformers")
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
 
 def _raise_for_damaged_weight(shards: Shards) -> None:

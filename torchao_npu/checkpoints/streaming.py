@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..extras import require
 from ..layers import skip_head, slots
 from ..tensor import AffineQuantizedTensor
 from .kinds import is_quantized, load_model
-from .loading import empty_model, load_config
+from .loading import empty_model, fill, load_config, read_generation_config
 from .shards import Shards
 
 
@@ -28,7 +27,7 @@ class StreamedModel:
         """Read the weights under `module` that are still on the meta device."""
         for slot in slots(module):
             if slot[1:] in self._keys and slot.weight.is_meta:
-                _fill(*slot[1:], self._shards.read(self._keys[slot[1:]]))
+                fill(*slot[1:], self._shards.read(self._keys[slot[1:]]))
 
     def load_for_good(self) -> None:
         """Read every weight, and free none again: they may be changed."""
@@ -39,7 +38,7 @@ class StreamedModel:
         """Free the weights under `module` that `load` read and that are still in float."""
         for slot in slots(module):
             if slot[1:] in self._keys and not isinstance(slot.weight, AffineQuantizedTensor):
-                _fill(*slot[1:], slot.weight.to("meta"))
+                fill(*slot[1:], slot.weight.to("meta"))
 
     def _open(self, folder: Path, dtype: torch.dtype | None) -> Any:
         """None if the files do not hold the model's tensors as they are."""
@@ -61,11 +60,9 @@ class StreamedModel:
         self._keys = {place: keys[name] for name, place in lazy.items()}
         for name in keys.keys() - lazy.keys():
             owner, _, attribute = name.rpartition(".")
-            _fill(model.get_submodule(owner), attribute, shards.read(keys[name]))
+            fill(model.get_submodule(owner), attribute, shards.read(keys[name]))
         model.tie_weights(missing_keys=set(model.state_dict()) - keys.keys())
-        if (folder / "generation_config.json").exists():
-            transformers = require("transformers", "transformers")
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+        read_generation_config(model, folder)
         return model
 
     def _dtype(self, config: Any) -> torch.dtype:
@@ -73,12 +70,6 @@ class StreamedModel:
             return config.dtype
         tensors = (self._shards.read(name) for name in self._shards.files)
         return next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
-
-
-def _fill(module: nn.Module, name: str, value: torch.Tensor) -> None:
-    old = getattr(module, name)
-    value = value.to(old.dtype)
-    setattr(module, name, nn.Parameter(value, False) if isinstance(old, nn.Parameter) else value)
 
 
 def _cannot_stream(folder: Path) -> None:
