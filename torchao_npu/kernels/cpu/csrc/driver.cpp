@@ -96,6 +96,13 @@ Status multiply(const Context& context, const Product& product) {
   return Status::ok;
 }
 
+bool panels_pay(const Weight& weight, int64_t tokens, int lanes) {
+  // Row-wise tiles spend long adding up the lanes of short rows.
+  if (weight.width <= 2048) return tokens >= lanes;
+  // Otherwise the gain is small, and idle lanes would undo it.
+  return tokens >= 4 * lanes || (tokens % lanes == 0 && (tokens > lanes || is_marlin(weight.layout)));
+}
+
 // codes_of(token, floats, buffer) returns one token's codes, and sees that its scale is set.
 template <class CodesOf>
 Status arrange_and_multiply(const Context& context, int64_t count, int bits, const void* scales,
@@ -103,8 +110,7 @@ Status arrange_and_multiply(const Context& context, int64_t count, int bits, con
   if (count == 0 || weight.out_features == 0) return Status::ok;
   const int lanes = context.path->lanes;
   const bool overflows = context.path->narrow_sums && bits == 8 && has_byte_weights(weight.layout);
-  // Decoding a panel pays sooner for short rows, where row-wise tiles spend long adding up lanes.
-  const bool interleaved = count >= (weight.width <= 2048 ? 2 : 4) * lanes;
+  const bool interleaved = panels_pay(weight, count, lanes);
   const bool widened = overflows && interleaved;
   const int parts = overflows && !widened ? 2 : 1;
   // An odd number of cache lines keeps the lines of a tile out of each other's cache sets.

@@ -115,7 +115,7 @@ TN_INLINE void store_weights(uint8_t* row, int64_t column, Bytes weights) {
 }
 
 // For several tokens: decodes some groups of one block into a panel of rows.
-template <bool Grouped, bool Widened>
+template <bool Grouped, bool Widened, int64_t Stride = kPanelStride>
 void decode_panel(const Weight& weight, int64_t block, Range groups, uint8_t* panel) {
   const Levels* levels = Grouped ? group_levels() : nullptr;
   for (int64_t g = groups.begin; g < groups.end; ++g) {
@@ -124,7 +124,7 @@ void decode_panel(const Weight& weight, int64_t block, Range groups, uint8_t* pa
       next.prefetch_line(line);
       decode_line<Grouped>(group, line, levels, [&](int row, const Bytes* weights) {
         TN_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
-          store_weights<Widened>(panel + row * kPanelStride, (g - groups.begin) * kGroup + v * kVector, weights[v]);
+          store_weights<Widened>(panel + row * Stride, (g - groups.begin) * kGroup + v * kVector, weights[v]);
         }
       });
     }

@@ -10,18 +10,25 @@ namespace tn {
 namespace {
 
 constexpr int kPanelTileRows = 6;  // by two vectors of tokens: twelve sums in sixteen registers
-constexpr int64_t kLineCacheBytes = 16384;  // of tokens, kept in the first-level cache
+constexpr int kLastTileRows = kBlockRows % kPanelTileRows;
+constexpr int kRoundBytes = 16;  // of a row, in one round of a tile's loop
+// Bytes of a panel row. That much of two vectors of tokens fills half the first-level cache.
+constexpr int64_t kSpan = 16384 / (2 * kFloatLanes), kSpanStride = kSpan + 64;
+// Marlin rows decode a block at a time. For few tokens, the whole block has to stay in that cache.
+constexpr int64_t kShortSpan = smaller(256, kSpan);
 
 template <class Format, bool Widened>
 void decode_rows(const uint8_t* weights, int64_t stride, int64_t rows, int64_t bytes, uint8_t* panel) {
-  for (int64_t r = 0; r < rows; ++r, weights += stride, panel += kPanelStride) {
-    for (int64_t byte = 0, column = 0; byte < bytes; byte += Format::kStepBytes, column += kStep) {
-      TN_UNROLL for (int i = 0; i < Format::kStepBytes; i += 64) prefetch(weights, stride + byte + i);
-      const Pair step = byte + Format::kStepBytes <= bytes ? Format::unpack(weights + byte)
-                                                           : Format::unpack_first(weights + byte, bytes - byte);
+  for (int64_t r = 0; r < rows; ++r, weights += stride, panel += kSpanStride) {
+    int64_t byte = 0, column = 0;
+    const auto put = [&](Pair step) {
       store_weights<Widened>(panel, column, step.low);
       store_weights<Widened>(panel, column + kVector, step.high);
+    };
+    for (; byte + Format::kStepBytes <= bytes; byte += Format::kStepBytes, column += kStep) {
+      put(Format::unpack(weights + byte));
     }
+    if (byte < bytes) put(Format::unpack_first(weights + byte, bytes - byte));
   }
 }
 
@@ -37,29 +44,65 @@ void decode_block(const Weight& weight, Range rows, Range columns, uint8_t* pane
     case Layout::int8:
       return decode_rows<ByteRows<kByteOffset>, Widened>(qdata + first + columns.begin, stride, count, width, panel);
     case Layout::marlin:
-      return decode_panel<false, false>(weight, rows.begin / kBlockRows, groups, panel);
+      return decode_panel<false, false, kSpanStride>(weight, rows.begin / kBlockRows, groups, panel);
     case Layout::marlin_grouped:
-      return decode_panel<true, Widened>(weight, rows.begin / kBlockRows, groups, panel);
+      return decode_panel<true, Widened, kSpanStride>(weight, rows.begin / kBlockRows, groups, panel);
   }
 }
 
-// Adds `bytes` of Rows panel rows, times Vectors vectors of tokens, to sums[vector][row].
+// Walks over weights that are needed soon, so that memory works while the tiles multiply. They lie
+// in runs of kTileBytes.
+struct Lookahead {
+  const void* qdata;
+  int64_t start, run_stride;
+  uint64_t pace, done = 0;  // bytes
+
+  TN_INLINE void advance() {
+    prefetch<2>(qdata, start + done / kTileBytes * run_stride + done % kTileBytes);
+    done += pace;
+  }
+};
+
+// Covers as many bytes as these columns of a block take, while `visits` tiles run along them.
+Lookahead look_beyond(const Weight& weight, Range rows, Range columns, int64_t visits) {
+  const int64_t column_bytes = weight.layout == Layout::int8 ? kBlockRows : kBlockRows / 2;
+  const uint64_t pace = ceil_div(kRoundBytes * column_bytes, visits);
+  if (!is_marlin(weight.layout)) {
+    return {weight.qdata, rows.end * weight.row_bytes + columns.begin * column_bytes, kTileBytes, pace};
+  }
+  const bool wraps = columns.end == weight.width;
+  const int64_t row = wraps ? rows.end : rows.begin, column = wraps ? 0 : columns.end;
+  for (int64_t k = 0; weight.group_scale && k < columns.end - columns.begin; k += kGroup) {
+    const int64_t scale = (column + k) / kGroup * round_up(weight.out_features, kBlockRows) + row;
+    for (int byte = 0; byte < 2 * kBlockRows; byte += kCacheLine) prefetch(weight.group_scale, 2 * scale + byte);
+  }
+  return {weight.qdata, column / kTileColumns * weight.row_bytes + row / kBlockRows * kTileBytes, weight.row_bytes, pace};
+}
+
+// What the tiles of one panel share.
+struct Pass {
+  int64_t bytes, burst_bytes, line_stride;
+  Lookahead lookahead;
+};
+
+// Adds Rows panel rows, times Vectors vectors of tokens, to sums[vector][row].
 template <bool Widened, int Vectors, int Rows>
-__attribute__((noinline)) void add_panel_tile(const uint8_t* rows, const int8_t* lines, int64_t line_stride,
-                                              int64_t bytes, int64_t burst_bytes, Sums* sums) {
-  for (const uint8_t* const end = rows + bytes; rows < end;) {
-    const uint8_t* const pause = rows + smaller(burst_bytes, end - rows);
+__attribute__((noinline)) void add_panel_tile(Pass& pass, const uint8_t* rows, const int8_t* lines, Sums* sums) {
+  Pass own = pass;
+  for (const uint8_t* const end = rows + own.bytes; rows < end;) {
+    const uint8_t* const pause = rows + smaller(own.burst_bytes, end - rows);
     Partial narrow[Vectors][Rows] = {};
     Sums wide[Vectors][Rows] = {};
     do {
-      TN_UNROLL for (int word = 0; word < 4; ++word, rows += 4, lines += kVector) {
+      own.lookahead.advance();
+      TN_UNROLL for (int word = 0; word < kRoundBytes / 4; ++word, rows += 4, lines += kVector) {
         Bytes codes[Vectors];
-        TN_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = in_register(load<Bytes>(lines + v * line_stride));
+        TN_UNROLL for (int v = 0; v < Vectors; ++v) codes[v] = in_register(load<Bytes>(lines + v * own.line_stride));
         TN_UNROLL for (int r = 0; r < Rows; ++r) {
-          const Bytes weights = in_register(Bytes(Sums{} + read<uint32_t>(rows + r * kPanelStride)));
+          const Bytes weights = repeated_word(rows + r * kSpanStride);
           TN_UNROLL for (int v = 0; v < Vectors; ++v) {
             if constexpr (Widened) {
-              wide[v][r] = in_register(wide[v][r] + dot_shorts(Shorts(weights), Shorts(codes[v])));
+              wide[v][r] = dot_shorts(wide[v][r], weights, codes[v]);
             } else {
               narrow[v][r] = dot(narrow[v][r], weights, codes[v]);
             }
@@ -71,19 +114,35 @@ __attribute__((noinline)) void add_panel_tile(const uint8_t* rows, const int8_t*
       TN_UNROLL for (int r = 0; r < Rows; ++r) sums[v * kBlockRows + r] += Widened ? wide[v][r] : widen(narrow[v][r]);
     }
   }
+  pass.lookahead.done = own.lookahead.done;
 }
 
-template <bool Widened, int Vectors>
-void add_panel(const uint8_t* panel, int64_t rows, const int8_t* lines, int64_t line_stride, int64_t bytes,
-               int64_t burst_bytes, Sums* sums) {
-  constexpr int kLastRows = kBlockRows % kPanelTileRows;
-  constexpr int64_t kSpan = kLineCacheBytes / (2 * kFloatLanes);
-  for (int64_t byte = 0; byte < bytes; byte += kSpan) {
-    for (int64_t r = 0; r < rows; r += kPanelTileRows) {
-      const auto add = r + kLastRows < rows ? add_panel_tile<Widened, Vectors, kPanelTileRows>
-                                            : add_panel_tile<Widened, Vectors, kLastRows>;
-      add(panel + r * kPanelStride + byte, lines + byte * kFloatLanes, line_stride,
-          smaller(kSpan, bytes - byte), burst_bytes, sums + r);
+// Adds the products of some columns to sums[vector][row].
+template <bool Widened>
+void add_panel(const Product& product, Range tokens, Range rows, Range columns, uint8_t* panel, Sums* sums) {
+  constexpr int64_t kCodeBytes = Widened ? 2 : 1;
+  const Weight& weight = product.weight;
+  const int64_t vectors = ceil_div(tokens.end - tokens.begin, kFloatLanes), height = rows.end - rows.begin;
+  // A lane gains as many products from eight bytes here as from one step of a row-wise tile.
+  const int64_t steps = Widened ? kSpan : steps_per_burst(weight.layout, product.tokens.bits);
+  const int64_t visits = kCodeBytes * ceil_div(vectors, 2) * ceil_div(kBlockRows, kPanelTileRows);
+  Pass pass = {round_up(columns.end - columns.begin, kStep) * kCodeBytes, 8 * steps,
+               kFloatLanes * product.tokens.line_bytes, look_beyond(weight, rows, columns, visits)};
+  const int8_t* lines = product.tokens.lines + tokens.begin * product.tokens.line_bytes + columns.begin * kCodeBytes * kFloatLanes;
+  const bool tiled = is_marlin(weight.layout);
+  if (tiled) decode_block<Widened>(weight, rows, columns, panel);
+  for (int64_t v = 0; v < vectors; v += 2) {
+    for (int64_t r = 0; r < height; r += kPanelTileRows) {
+      // Other rows decode just before their first use, and if that is the last, in one place.
+      uint8_t* const tile = panel + (tiled || vectors > 2 ? r : 0) * kSpanStride;
+      if (!tiled && v == 0) {
+        decode_block<Widened>(weight, {rows.begin + r, smaller(rows.begin + r + kPanelTileRows, rows.end)}, columns, tile);
+      }
+      const bool full = r + kLastTileRows < height;
+      const auto add = v + 1 < vectors
+                           ? full ? add_panel_tile<Widened, 2, kPanelTileRows> : add_panel_tile<Widened, 2, kLastTileRows>
+                           : full ? add_panel_tile<Widened, 1, kPanelTileRows> : add_panel_tile<Widened, 1, kLastTileRows>;
+      add(pass, tile, lines + v * pass.line_stride, sums + v * kBlockRows + r);
     }
   }
 }
@@ -91,23 +150,13 @@ void add_panel(const uint8_t* panel, int64_t rows, const int8_t* lines, int64_t 
 // Leaves the sums of at most kBlockRows rows in scratch.sums, with kBlockRows between tokens.
 template <bool Widened>
 void multiply_panel(const Product& product, Range tokens, Range rows, Scratch& scratch) {
-  constexpr int64_t kCodeBytes = Widened ? 2 : 1, kColumns = kBlockColumns / kCodeBytes;
-  const Weight& weight = product.weight;
-  const int64_t count = tokens.end - tokens.begin, vectors = ceil_div(count, kFloatLanes);
-  const int64_t height = rows.end - rows.begin, stride = kFloatLanes * product.tokens.line_bytes;
-  // A lane gains as many products from eight bytes here as from one step of a row-wise tile.
-  const int64_t steps = Widened ? kBlockColumns : steps_per_burst(weight.layout, product.tokens.bits);
+  const int64_t vectors = ceil_div(tokens.end - tokens.begin, kFloatLanes), height = rows.end - rows.begin;
+  const int64_t width = product.weight.width;
+  const int64_t span = (is_marlin(product.weight.layout) && vectors <= 2 ? kShortSpan : kSpan) / (Widened ? 2 : 1);
   Sums* const sums = reinterpret_cast<Sums*>(scratch.lanes);
   std::memset(sums, 0, vectors * kBlockRows * sizeof(Sums));
-  for (int64_t column = 0; column < weight.width; column += kColumns) {
-    const int64_t end = smaller(column + kColumns, weight.width);
-    decode_block<Widened>(weight, rows, {column, end}, scratch.panel);
-    const int8_t* lines = product.tokens.lines + tokens.begin * product.tokens.line_bytes + column * kCodeBytes * kFloatLanes;
-    for (int64_t v = 0; v < vectors; v += 2) {
-      const auto add = v + 1 < vectors ? add_panel<Widened, 2> : add_panel<Widened, 1>;
-      add(scratch.panel, height, lines + v * stride, stride, round_up(end - column, kStep) * kCodeBytes,
-          8 * steps, sums + v * kBlockRows);
-    }
+  for (int64_t column = 0; column < width; column += span) {
+    add_panel<Widened>(product, tokens, rows, {column, smaller(column + span, width)}, scratch.panel, sums);
   }
   for (int64_t v = 0; v < vectors; ++v) {
     for (int64_t r = 0; r < height; r += 4) {

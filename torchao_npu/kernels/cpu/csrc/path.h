@@ -105,8 +105,9 @@ TN_INLINE void write(void* array, int64_t index, T value) {
 }
 
 // The address may lie outside the array, so it is formed as an integer.
+template <int CacheLevel = 1>
 TN_INLINE void prefetch(const void* base, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + offset), 0, 4 - CacheLevel);
 }
 
 }  // namespace

@@ -21,7 +21,9 @@ TN_INLINE Partial dot(Partial sums, Bytes weights, Bytes codes) {
 
 TN_INLINE Sums widen(Partial sums) { return sums; }
 
-TN_INLINE Sums dot_shorts(Shorts a, Shorts b) { return Sums(vpaddlq_s16(int16x8_t(a * b))); }
+TN_INLINE Sums dot_shorts(Sums sums, Bytes weights, Bytes codes) {
+  return sums + Sums(vpaddlq_s16(int16x8_t(Shorts(weights) * Shorts(codes))));
+}
 
 TN_INLINE Pair zip16(Bytes a, Bytes b) {
   return {Bytes(vzip1q_u16(uint16x8_t(a), uint16x8_t(b))),

@@ -25,7 +25,9 @@ TN_INLINE Sums widen(Partial sums) {
 }
 
 // A byte times a signed byte fits 16 bits.
-TN_INLINE Sums dot_shorts(Shorts a, Shorts b) { return widen(a * b); }
+TN_INLINE Sums dot_shorts(Sums sums, Bytes weights, Bytes codes) {
+  return sums + widen(Shorts(weights) * Shorts(codes));
+}
 
 TN_INLINE Pair zip16(Bytes first, Bytes second) {
   const Shorts a = Shorts(first), b = Shorts(second);

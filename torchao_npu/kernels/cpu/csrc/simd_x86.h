@@ -39,6 +39,16 @@ TN_INLINE __m256i fold_to_256(Register sums) { return sums; }
 constexpr bool kNarrowSums = !TN_VNNI;
 constexpr uint8_t kByteOffset = 128;
 
+// sums += multiply(a, b). From intrinsics, GCC copies and spills sums that would fit the registers.
+#ifdef TN_INTRINSICS_HEADER
+#define TN_ACCUMULATE(intrinsic, instruction, add, sums, a, b) \
+  sums += decltype(sums)(TN_X86(intrinsic)(Register(a), Register(b)))
+#else
+#define TN_ACCUMULATE(intrinsic, instruction, add, sums, a, b) \
+  Bytes products;                                              \
+  asm(instruction " %3, %2, %1\n" add " %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "vm"(b))
+#endif
+
 #if TN_VNNI
 using Partial = Sums;
 TN_INLINE Partial dot(Partial sums, Bytes weights, Bytes codes) {
@@ -48,14 +58,18 @@ TN_INLINE Sums widen(Partial sums) { return sums; }
 #else
 using Partial = Shorts;
 TN_INLINE Partial dot(Partial sums, Bytes weights, Bytes codes) {
-  return in_register(sums + Partial(TN_X86(maddubs_epi16)(Register(weights), Register(codes))));
+  TN_ACCUMULATE(maddubs_epi16, "vpmaddubsw", "vpaddw", sums, weights, codes);
+  return sums;
 }
 TN_INLINE Sums widen(Partial sums) {
   return Sums(TN_X86(madd_epi16)(Register(sums), TN_X86(set1_epi16)(1)));
 }
 #endif
 
-TN_INLINE Sums dot_shorts(Shorts a, Shorts b) { return Sums(TN_X86(madd_epi16)(Register(a), Register(b))); }
+TN_INLINE Sums dot_shorts(Sums sums, Bytes weights, Bytes codes) {
+  TN_ACCUMULATE(madd_epi16, "vpmaddwd", "vpaddd", sums, weights, codes);
+  return sums;
+}
 
 TN_INLINE Pair zip16(Bytes a, Bytes b) {
   return {Bytes(TN_X86(unpacklo_epi16)(Register(a), Register(b))),

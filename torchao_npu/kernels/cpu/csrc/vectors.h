@@ -5,7 +5,7 @@
 //   kByteOffset            what dot() needs added to an int8 weight: 128 if it wants them unsigned
 //   kTileRows              weight rows that fit the registers beside four token lines
 //   dot(partial, w, x)     adds products of bytes to the lane that holds them
-//   dot_shorts(a, b)       products of 16-bit numbers, added in pairs
+//   dot_shorts(sums, w, x) the same for operands of 16 bits
 //   widen(partial)         the same sums in int32 lanes
 //   lane_totals(a,b,c,d)   the sum of each vector's lanes
 //   load_first(p, n)       n bytes, touching none beyond them
@@ -58,6 +58,17 @@ TN_INLINE Vector in_register(Vector value) {
   asm("" : "+v"(value));
 #endif
   return value;
+}
+
+// Four bytes in every lane. They pass as a float, since Zen broadcasts those in the load unit alone.
+TN_INLINE Bytes repeated_word(const void* address) {
+#if defined(__AVX2__) && !defined(TN_INTRINSICS_HEADER)
+  Bytes words;
+  asm("vbroadcastss %1, %0" : "=v"(words) : "m"(*static_cast<const char(*)[4]>(address)));
+  return words;
+#else
+  return Bytes(Sums{} + read<uint32_t>(address));
+#endif
 }
 
 TN_INLINE Pair nibbles(Bytes packed) { return {packed & 15, Bytes(Shorts(packed) >> 4) & 15}; }
