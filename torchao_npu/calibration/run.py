@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..config import BaseConfig, describe, scheme_for
+from ..devices import usable_device
 from ..layers import Slot
 from ..models.folding import fold_scales_
 from ..models.trace import evaluating
@@ -225,10 +226,7 @@ def _remaining(
 def _work_device(model: nn.Module, device: torch.device | str | None) -> torch.device:
     if device is None:
         return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
-    try:
-        return torch.zeros(1, device="cpu").to(device).cpu().to(device).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise ValueError(f"This machine has no usable {str(device)!r} device.") from None
+    return usable_device(device)
 
 
 def _with_progress(error: BaseException, report: Report, total: int) -> BaseException:

@@ -1,12 +1,15 @@
 """Saving a quantized transformers model so that `from_pretrained` reads it."""
 
 import copy
+import json
 import os
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor, nn
+from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 from torchao.quantization import FqnToConfig
 
 from ..config import config_of
@@ -69,10 +72,27 @@ def _marked_as_quantized(model: Any) -> Iterator[None]:
     if isinstance(getattr(model.get_output_embeddings(), "weight", None), AffineQuantizedTensor):
         # Or a later tie_weights() would put the float embedding back in the head's place.
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    model.config, model.hf_quantizer = config, TorchAoHfQuantizer(config.quantization_config)
+    quantizer: Any = TorchAoHfQuantizer(config.quantization_config)
+    quantizer.get_state_dict_and_metadata = _flattened
+    model.config, model.hf_quantizer = config, quantizer
     try:
         yield
     finally:
         model.config, model.hf_quantizer = original
         if model.hf_quantizer is None:
             del model.hf_quantizer
+
+
+def _flattened(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """What torchao makes of the state dict, without its second copy of all the codes."""
+    state, tensors, metadata, storages = model.state_dict(), {}, {}, set()
+    for name, weight in state.items():
+        copies, description = flatten_tensor_state_dict({name: weight})
+        if isinstance(weight, AffineQuantizedTensor):
+            # Codes that share memory keep their copy, or transformers would save only one.
+            if (storage := weight.qdata.untyped_storage().data_ptr()) not in storages:
+                copies |= {key: weight.qdata for key in copies if key.endswith("_qdata")}
+            storages.add(storage)
+        tensors |= copies
+        metadata |= description
+    return tensors, metadata | {"tensor_names": json.dumps(list(state))}

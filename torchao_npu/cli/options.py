@@ -10,6 +10,7 @@ import torch
 
 from ..checkpoints.loading import find_folder, load_tokenizer
 from ..checkpoints.staging import check_destination
+from ..devices import usable_device
 from ..extras import require
 from ..models import summary
 from ..tables import format_bytes
@@ -99,13 +100,9 @@ def print_size_and_kernels(model: Any) -> None:
 
 
 def device(name: str) -> torch.device:
-    name = name.lower()
-    if name.startswith("npu"):
-        try:
-            require("torch_npu", "npu")
-        except ImportError as error:
-            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
     try:
-        return torch.zeros(1).to(name).cpu().to(name).device
-    except (RuntimeError, AssertionError, ImportError):
-        raise argparse.ArgumentTypeError(f"this machine has no usable {name!r} device") from None
+        if name.lower().startswith("npu"):
+            require("torch_npu", "npu")
+        return usable_device(name.lower())
+    except (ImportError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
