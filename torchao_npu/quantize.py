@@ -15,6 +15,8 @@ from .layers import Slot, is_layer, weight_names
 from .layouts import has_values
 from .tensor import AffineQuantizedTensor
 from .tensor.rounding import round_weight
+from .tensor.update import updated
+from .tensor.weight import ORIGINS
 
 # Rows are worked on in runs of about this many weights, which stay in cache during the search.
 _RUN_WEIGHTS = 1 << 18
@@ -111,17 +113,12 @@ def _linear_repr(module: nn.Linear) -> str:
 def _quantize_module(
     module: nn.Module, config: BaseConfig, *, parameter_name: str = "weight"
 ) -> nn.Module:
-    if getattr(config, "static", False):
-        raise ValueError(
-            "static=True needs data to fix its input scales; "
-            "call torchao_npu.calibrate_(model, config, batches) instead of quantize_."
-        )
     whole_module = weight_names(module) if parameter_name == "weight" else []
     done = []
     for slot in (Slot("", module, name) for name in whole_module or [parameter_name]):
         try:
             if needs_quantizing(slot, config):
-                done.append((slot, quantize_weight(slot.weight, config, slot.transposed)))
+                done.append((slot, _quantize_slot(slot, config)))
         except ValueError as error:
             key = slot._replace(path=_module_name(module)).key
             kind = f"{type(module).__name__}({module.extra_repr()})"
@@ -129,6 +126,22 @@ def _quantize_module(
     for slot, weight in done:
         install_weight(slot, weight)
     return module
+
+
+def _quantize_slot(slot: Slot, config: BaseConfig) -> AffineQuantizedTensor:
+    old = ORIGINS.get(slot.weight)
+    if old is not None and (old.spec.config, old.spec.transposed, old.shape) == (
+        describe(config),
+        slot.transposed,
+        slot.weight.shape,
+    ):
+        return updated(old, slot.weight, config.weight_scale).to(slot.weight.dtype)  # type: ignore[return-value]
+    if getattr(config, "static", False):
+        raise ValueError(
+            "static=True needs data to fix its input scales; "
+            "call torchao_npu.calibrate_(model, config, batches) instead of quantize_"
+        )
+    return quantize_weight(slot.weight, config, slot.transposed)
 
 
 def _module_name(module: nn.Module) -> str:

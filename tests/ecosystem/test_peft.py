@@ -61,3 +61,30 @@ def test_an_adapter_trains_saves_loads_and_merges(config, made_by, float_folder,
         == model.get_submodule("base_model.model.model.layers.0.mlp.down_proj").weight.layout
     )
     assert merged(IDS, labels=IDS).loss < losses[-1] + 0.15
+
+
+@pytest.mark.parametrize("size", [0.0, 0.02, 2.0], ids=["none", "small", "large"])
+@pytest.mark.parametrize("name", [*CONFIGS, "static"])
+@torch.no_grad()
+def test_a_merge_keeps_the_calibration_and_the_update(name, size):
+    """The steps of PEFT's merge. Inputs lie far off centre, so that the shift matters."""
+    torch.manual_seed(0)
+    config = CONFIGS.get(name, tn.NPUW8A8Config(static=True))
+    layer, x = torch.nn.Linear(256, 256), torch.randn(1536, 256) + 3 * torch.randn(256)
+    exact = copy.deepcopy(layer)
+    tn.calibrate_(layer, config, x.split(128))
+    before, old = layer(x), layer.weight
+    update = torch.randn(256, 1) @ torch.randn(1, 256) * size * exact.weight.std()
+    weight = old.dequantize()
+    weight += update
+    del layer.weight
+    layer.weight = weight
+    quantize_(layer, config)
+    assert layer.weight.spec.fingerprint == old.spec.fingerprint
+    if size == 0:
+        assert torch.equal(layer.weight, old)
+        return
+    kept = ((layer.weight.dequantize() - old.dequantize()) * update).sum() / update.square().sum()
+    assert kept == pytest.approx(1, abs=0.15)
+    error = relative_error(layer(x), exact(x) + x @ update.mT)
+    assert error < 2.5 * relative_error(before, exact(x))

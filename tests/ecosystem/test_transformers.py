@@ -47,6 +47,16 @@ def test_the_stock_config_device_maps_and_offloading(config, float_folder):
     )
 
 
+def test_offloading_to_a_file(config, tmp_path):
+    model = quantized(tiny_model(), config)
+    wanted = model(IDS).logits
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    on_disk = torch.load(tmp_path / "weights.pt", mmap=True, weights_only=True)
+    cpu_offload(model, torch.device("cpu"), state_dict=on_disk)
+    assert model.model.layers[0].mlp.up_proj.weight.is_meta
+    assert torch.equal(model(IDS).logits, wanted)
+
+
 def test_pipeline_padded_batches_and_a_static_cache(config, float_folder):
     writer = pipeline(
         "text-generation", float_folder, model_kwargs={"quantization_config": TorchAoConfig(config)}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._C import _is_tracing
 from torch._C import _len_torch_dispatch_stack as _open_modes
 from torch.compiler import is_compiling
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..kernels import FLOAT_DTYPES, PackedWeight, Prepared, TokenRule, forced_backend, prepare
 from ..layouts import GROUP_SIZE, LAYOUTS, Layout, Packed, Plain, ceil_div
@@ -16,6 +17,9 @@ from ..transforms import Transform
 from . import saved_format
 from .base import QuantizedTensor
 from .spec import FIELDS, WeightSpec, check_spec, check_tensors, fingerprint
+
+# The weight behind each living result of `dequantize()`; `update` explains why.
+ORIGINS = WeakTensorKeyDictionary()
 
 
 class AffineQuantizedTensor(QuantizedTensor):
@@ -146,7 +150,10 @@ class AffineQuantizedTensor(QuantizedTensor):
         if (transform := self.transform) is not None:
             weight = transform.restore_weight(weight)
         weight = weight.mT if self.spec.transposed else weight
-        return weight.to(output_dtype or self.dtype).contiguous()
+        weight = weight.to(output_dtype or self.dtype).contiguous()
+        if not is_compiling():
+            ORIGINS[weight] = self
+        return weight
 
     def to_layout(self, layout: Layout) -> "AffineQuantizedTensor":
         """The same numbers, transform and activation rule in another layout, or ValueError."""
