@@ -44,9 +44,11 @@ check_routes() {
   for source in dist/*.whl dist/*.tar.gz "git+file://$repo"; do
     echo "== $source"
     fresh_environment torch==2.13.0
-    [[ $source == git* ]] && wanted="torchao-npu[transformers] @ $source" || wanted="$source[transformers]"
-    venv/bin/pip install --quiet "$wanted"
+    venv/bin/pip install --quiet "$source"
     check_runtime
+    # Without the extra, a command says what to install.
+    { venv/bin/torchao-npu generate any Hello 2>&1 || true; } | grep -F '[transformers]'
+    venv/bin/pip install --quiet "torchao-npu[transformers]"
     venv/bin/torchao-npu generate HuggingFaceTB/SmolLM2-135M-Instruct "Hello" --max-new-tokens 8
   done
 }

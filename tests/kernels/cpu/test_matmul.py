@@ -48,6 +48,20 @@ def test_extreme_codes_do_not_saturate(path, layout, make_weight):
             assert_exact(tokens, bits, weight, integers)
 
 
+@pytest.mark.parametrize("m", [16, 40, 137])
+@pytest.mark.parametrize("crowded", [False, True])
+def test_a_few_large_neighbours_among_small_codes(path, layout, make_weight, m, crowded):
+    """As in real tokens. A pair that adds up past 128 saturates 16 bits against large weights."""
+    weight, integers, _ = make_weight(layout, 70, 2202)
+    pairs = (random_codes(m, 2202, 8) // 2).view(m, -1, 2)
+    edges = torch.tensor([[64, 64], [64, 65], [-128, 0], [-1, -128], [127, 127], [-128, -128]])
+    for token in pairs:
+        token[torch.randint(1101, (6,))] = edges.to(torch.int8)
+    pairs[0, 0] = pairs[-1, -1] = 127
+    pairs[m // 2, : 300 * crowded] = 127
+    assert_exact(pairs.flatten(1), 8, weight, integers)
+
+
 def test_the_widest_weight_is_exact_and_a_wider_one_is_refused(make_weight):
     weight, integers, _ = make_weight("int8", 1, MAX_WIDTH, fill=torch.tensor(-128))
     assert_exact(integers.to(torch.int8), 8, weight, integers)

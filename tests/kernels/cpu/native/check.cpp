@@ -78,12 +78,14 @@ struct Packed {
   }
 };
 
-void check_sums(const Context& context, Layout layout, int bits, int m, int n, int k, bool extreme) {
+void check_sums(const Context& context, Layout layout, int bits, int m, int n, int k, bool extreme,
+                bool mostly_small = false) {
   const Packed packed(layout, n, k, extreme);
   const int limit = 1 << (bits - 1);
   std::vector<int8_t> codes(size_t(m) * k);
   for (size_t i = 0; i < codes.size(); ++i) {
     codes[i] = int8_t(!extreme ? draw(-limit, limit - 1) : i / k % 2 ? limit - 1 : -limit);
+    if (mostly_small && draw(0, 15)) codes[i] /= 4;
   }
   std::vector<int32_t> sums(size_t(m) * n);
   const Output output = {sums.data(), Dtype::int32, nullptr, Dtype::float32};
@@ -150,6 +152,7 @@ int main() {
         }
         check_sums(context, layout, bits, 131, 70, 96, false);
         for (int m : {1, 3, 65}) check_sums(context, layout, bits, m, 66, 4296, false);
+        for (bool extreme : {false, true}) check_sums(context, layout, bits, 65, 66, 2100, extreme, true);
         for (int m : {1, 2, 6, 64}) check_sums(context, layout, bits, m, 3, 65536, true);
         for (int columns : {3, 24, 37}) check_layer(context, layout, bits, draw(1, 9), columns);
       }

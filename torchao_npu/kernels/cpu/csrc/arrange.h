@@ -2,6 +2,7 @@
 // far more numerous weights.
 #pragma once
 
+#include "spills.h"
 #include "vectors.h"
 
 namespace tn {
@@ -63,7 +64,7 @@ void interleave_line(const int8_t* line, int64_t count, const Tokens& tokens, in
   };
   for (int64_t k = 0; k < count; k += kVector) {
     const Shorts pairs = load<Shorts>(line + k);
-    if (tokens.widened) {  // in the order of store_weights
+    if (tokens.summing == Summing::widened) {  // in the order of store_weights
       scatter(Sums(SignedShorts(pairs << 8) >> 8));
       scatter(Sums(SignedShorts(pairs) >> 8));
     } else {
@@ -89,11 +90,10 @@ bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& toke
     used_bits |= load<Bytes>(line + k) + 8;
   }
   tokens.totals[token] = int32_t(lane_totals(totals, totals, totals, totals)[0]);
-  if (tokens.parts == 2) split_line(line, line + tokens.line_bytes, round_up(width, kGroup));
+  if (tokens.summing == Summing::split) split_line(line, line + tokens.line_bytes, round_up(width, kGroup));
+  if (tokens.summing == Summing::paired) spill_line(line, round_up(width, kStep), tokens, token);
   if (tokens.interleaved) interleave_line(line, round_up(width, kStep), tokens, token);
-  uint8_t used = 0;
-  for (int i = 0; i < kVector; ++i) used |= used_bits[i];
-  return tokens.bits == 8 || used < 16;
+  return tokens.bits == 8 || !any(used_bits & 0xF0);
 }
 
 }  // namespace

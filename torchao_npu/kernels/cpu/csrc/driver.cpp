@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <numeric>
 
 #include "path.h"
 
@@ -11,6 +12,8 @@ namespace {
 // Below these sizes, waking a team costs more than it saves.
 constexpr int64_t kParallelProducts = 1 << 16;
 constexpr int64_t kParallelCodes = 1 << 13;
+// With more spills than this, widened operands are faster.
+constexpr int64_t kCodesPerSpill = 160;
 
 // Uninitialized memory for `count` items, each on a cache line of its own.
 class Buffer {
@@ -103,32 +106,48 @@ bool panels_pay(const Weight& weight, int64_t tokens, int lanes) {
   return tokens >= 4 * lanes || (tokens % lanes == 0 && (tokens > lanes || is_marlin(weight.layout)));
 }
 
+Summing first_choice(const Path& path, const Weight& weight, int bits, bool interleaved) {
+  if (!path.narrow_sums || bits == 4 || !has_byte_weights(weight.layout)) return Summing::plain;
+  if (!interleaved) return Summing::split;
+  // The codes of a short token lie closer to its largest, so too many of them would spill.
+  return weight.width >= 2048 ? Summing::paired : Summing::widened;
+}
+
+bool few_spills(const Tokens& tokens, int64_t width) {
+  const int32_t *first = tokens.spill_counts, *last = first + tokens.count;
+  return *std::max_element(first, last) <= tokens.most_spills &&
+         std::accumulate(first, last, int64_t{0}) <= tokens.count * width / kCodesPerSpill;
+}
+
 // codes_of(token, floats, buffer) returns one token's codes, and sees that its scale is set.
 template <class CodesOf>
-Status arrange_and_multiply(const Context& context, int64_t count, int bits, const void* scales,
+Status arrange_and_multiply(const Context& context, int64_t count, int bits, void* scales,
                             const Weight& weight, const Output& output, CodesOf codes_of) {
   if (count == 0 || weight.out_features == 0) return Status::ok;
   const int lanes = context.path->lanes;
-  const bool overflows = context.path->narrow_sums && bits == 8 && has_byte_weights(weight.layout);
   const bool interleaved = panels_pay(weight, count, lanes);
-  const bool widened = overflows && interleaved;
-  const int parts = overflows && !widened ? 2 : 1;
-  // An odd number of cache lines keeps the lines of a tile out of each other's cache sets.
-  const int64_t line_bytes = round_up(weight.width, kGroup) * (widened ? 2 : 1) + 64;
   const int64_t idle = interleaved ? round_up(count, lanes) - count : 0;
-  const Buffer lines(count * parts + idle, line_bytes), totals(1, count * sizeof(int32_t));
-  if (!lines || !totals) return Status::out_of_memory;
-  if (idle) std::memset(lines.item<int8_t>(count + idle - lanes), 0, lanes * line_bytes);
-  const Tokens tokens = {lines.item<int8_t>(), line_bytes, totals.item<int32_t>(), scales, count, bits, parts,
-                         interleaved, widened};
-  std::atomic<bool> in_range{true};
-  const Status status =
-      for_each_token(context, count, weight.width, [&](int64_t token, float* floats, int8_t* buffer) {
-        const int8_t* codes = codes_of(token, floats, buffer);
-        if (!context.path->arrange(codes, weight, tokens, token, reinterpret_cast<int8_t*>(floats))) in_range = false;
-      });
-  if (status != Status::ok) return status;
-  return in_range ? multiply(context, {tokens, weight, output}) : Status::code_out_of_range;
+  for (Summing summing = first_choice(*context.path, weight, bits, interleaved);; summing = Summing::widened) {
+    const int parts = summing == Summing::split ? 2 : 1;
+    // An odd number of cache lines keeps the lines of a tile out of each other's cache sets.
+    const int64_t line_bytes = round_up(weight.width, kGroup) * (summing == Summing::widened ? 2 : 1) + 64;
+    const int64_t most_spills = summing == Summing::paired ? 8 * weight.width / kCodesPerSpill : 0;
+    const Buffer lines(count * parts + idle, line_bytes), numbers(2, count * sizeof(int32_t));
+    const Buffer spills(1, count * most_spills * sizeof(Spill));
+    if (!lines || !numbers || !spills) return Status::out_of_memory;
+    if (idle) std::memset(lines.item<int8_t>(count + idle - lanes), 0, lanes * line_bytes);
+    const Tokens tokens = {lines.item<int8_t>(), line_bytes, numbers.item<int32_t>(0), scales, count, bits, summing,
+                           parts, interleaved, spills.item<Spill>(), numbers.item<int32_t>(1), most_spills};
+    std::atomic<bool> in_range{true};
+    const Status status =
+        for_each_token(context, count, weight.width, [&](int64_t token, float* floats, int8_t* buffer) {
+          const int8_t* codes = codes_of(token, floats, buffer);
+          if (!context.path->arrange(codes, weight, tokens, token, reinterpret_cast<int8_t*>(floats))) in_range = false;
+        });
+    if (status != Status::ok) return status;
+    if (!in_range) return Status::code_out_of_range;
+    if (summing != Summing::paired || few_spills(tokens, weight.width)) return multiply(context, {tokens, weight, output});
+  }
 }
 
 }  // namespace

@@ -67,10 +67,9 @@ void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch
   const int64_t count = tokens.end - tokens.begin, width = product.weight.width;
   const int parts = product.tokens.parts;
   if (product.tokens.interleaved) {
-    const auto sum = product.tokens.widened ? multiply_panel<kNarrowSums> : multiply_panel<false>;
     for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
       const Range block = {first, smaller(first + kBlockRows, rows.end)};
-      sum(product, tokens, block, scratch);
+      multiply_panel(product, tokens, block, scratch);
       write_outputs(product, tokens, block, scratch.sums, kBlockRows, 1);
     }
     return;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "marlin.h"
+#include "spills.h"
 #include "tiles.h"
 
 namespace tn {
@@ -17,6 +18,9 @@ constexpr int64_t kSpan = 16384 / (2 * kFloatLanes), kSpanStride = kSpan + 64;
 // Marlin rows decode a block at a time. For few tokens, the whole block has to stay in that cache.
 constexpr int64_t kShortSpan = smaller(256, kSpan);
 
+// Every other code of a panel may be a spill, and gather_spills writes one past the last.
+static_assert(kFloatLanes * kSpan < sizeof Scratch::spills / sizeof(Spill));
+
 template <class Format, bool Widened>
 void decode_rows(const uint8_t* weights, int64_t stride, int64_t rows, int64_t bytes, uint8_t* panel) {
   for (int64_t r = 0; r < rows; ++r, weights += stride, panel += kSpanStride) {
@@ -26,6 +30,7 @@ void decode_rows(const uint8_t* weights, int64_t stride, int64_t rows, int64_t b
       store_weights<Widened>(panel, column + kVector, step.high);
     };
     for (; byte + Format::kStepBytes <= bytes; byte += Format::kStepBytes, column += kStep) {
+      prefetch(weights, kPanelTileRows * stride + byte);
       put(Format::unpack(weights + byte));
     }
     if (byte < bytes) put(Format::unpack_first(weights + byte, bytes - byte));
@@ -83,10 +88,12 @@ Lookahead look_beyond(const Weight& weight, Range rows, Range columns, int64_t v
 struct Pass {
   int64_t bytes, burst_bytes, line_stride;
   Lookahead lookahead;
+  const Spill* spills;
+  int64_t spill_count;
 };
 
 // Adds Rows panel rows, times Vectors vectors of tokens, to sums[vector][row].
-template <bool Widened, int Vectors, int Rows>
+template <Summing How, int Vectors, int Rows>
 __attribute__((noinline)) void add_panel_tile(Pass& pass, const uint8_t* rows, const int8_t* lines, Sums* sums) {
   Pass own = pass;
   for (const uint8_t* const end = rows + own.bytes; rows < end;) {
@@ -101,62 +108,77 @@ __attribute__((noinline)) void add_panel_tile(Pass& pass, const uint8_t* rows, c
         TN_UNROLL for (int r = 0; r < Rows; ++r) {
           const Bytes weights = repeated_word(rows + r * kSpanStride);
           TN_UNROLL for (int v = 0; v < Vectors; ++v) {
-            if constexpr (Widened) {
-              wide[v][r] = dot_shorts(wide[v][r], weights, codes[v]);
-            } else {
-              narrow[v][r] = dot(narrow[v][r], weights, codes[v]);
-            }
+            if constexpr (How == Summing::plain) narrow[v][r] = dot(narrow[v][r], weights, codes[v]);
+            if constexpr (How == Summing::paired) wide[v][r] = dot_pairs(wide[v][r], weights, codes[v]);
+            if constexpr (How == Summing::widened) wide[v][r] = dot_shorts(wide[v][r], weights, codes[v]);
           }
         }
       }
     } while (rows < pause);
     TN_UNROLL for (int v = 0; v < Vectors; ++v) {
-      TN_UNROLL for (int r = 0; r < Rows; ++r) sums[v * kBlockRows + r] += Widened ? wide[v][r] : widen(narrow[v][r]);
+      TN_UNROLL for (int r = 0; r < Rows; ++r) sums[v * kBlockRows + r] += How == Summing::plain ? widen(narrow[v][r]) : wide[v][r];
     }
   }
   pass.lookahead.done = own.lookahead.done;
 }
 
-// Adds the products of some columns to sums[vector][row].
-template <bool Widened>
-void add_panel(const Product& product, Range tokens, Range rows, Range columns, uint8_t* panel, Sums* sums) {
-  constexpr int64_t kCodeBytes = Widened ? 2 : 1;
+template <Summing How, int Rows>
+TN_INLINE void add_tile(Pass& pass, const uint8_t* rows, const int8_t* lines, bool two_vectors, Sums* sums) {
+  (two_vectors ? add_panel_tile<How, 2, Rows> : add_panel_tile<How, 1, Rows>)(pass, rows, lines, sums);
+  if constexpr (How == Summing::paired) add_spills<Rows, kSpanStride>(pass.spills, pass.spill_count, rows, sums);
+}
+
+// Adds the products of some columns to scratch.lanes, as sums[vector][row].
+template <Summing How>
+void add_panel(const Product& product, Range tokens, Range rows, Range columns, Scratch& scratch) {
+  constexpr bool kWidened = How == Summing::widened;
+  constexpr int64_t kCodeBytes = kWidened ? 2 : 1;
   const Weight& weight = product.weight;
   const int64_t vectors = ceil_div(tokens.end - tokens.begin, kFloatLanes), height = rows.end - rows.begin;
+  const int64_t width = round_up(columns.end - columns.begin, kStep), line_bytes = product.tokens.line_bytes;
   // A lane gains as many products from eight bytes here as from one step of a row-wise tile.
-  const int64_t steps = Widened ? kSpan : steps_per_burst(weight.layout, product.tokens.bits);
+  const int64_t burst = How == Summing::plain ? 8 * int64_t{steps_per_burst(weight.layout, product.tokens.bits)} : kSpan;
   const int64_t visits = kCodeBytes * ceil_div(vectors, 2) * ceil_div(kBlockRows, kPanelTileRows);
-  Pass pass = {round_up(columns.end - columns.begin, kStep) * kCodeBytes, 8 * steps,
-               kFloatLanes * product.tokens.line_bytes, look_beyond(weight, rows, columns, visits)};
-  const int8_t* lines = product.tokens.lines + tokens.begin * product.tokens.line_bytes + columns.begin * kCodeBytes * kFloatLanes;
+  Pass pass = {width * kCodeBytes, burst, kFloatLanes * line_bytes, look_beyond(weight, rows, columns, visits), scratch.spills, 0};
   const bool tiled = is_marlin(weight.layout);
-  if (tiled) decode_block<Widened>(weight, rows, columns, panel);
+  if (tiled) decode_block<kWidened>(weight, rows, columns, scratch.panel);
   for (int64_t v = 0; v < vectors; v += 2) {
+    const int64_t token = tokens.begin + v * kFloatLanes;
+    const int8_t* lines = product.tokens.lines + token * line_bytes + columns.begin * kCodeBytes * kFloatLanes;
+    if constexpr (How == Summing::paired) {
+      const Range which = {token, smaller(token + 2 * kFloatLanes, tokens.end)};
+      pass.spill_count = gather_spills(product.tokens, which, {columns.begin, columns.begin + width}, scratch.spills);
+    }
     for (int64_t r = 0; r < height; r += kPanelTileRows) {
       // Other rows decode just before their first use, and if that is the last, in one place.
-      uint8_t* const tile = panel + (tiled || vectors > 2 ? r : 0) * kSpanStride;
+      uint8_t* const tile = scratch.panel + (tiled || vectors > 2 ? r : 0) * kSpanStride;
       if (!tiled && v == 0) {
-        decode_block<Widened>(weight, {rows.begin + r, smaller(rows.begin + r + kPanelTileRows, rows.end)}, columns, tile);
+        decode_block<kWidened>(weight, {rows.begin + r, smaller(rows.begin + r + kPanelTileRows, rows.end)}, columns, tile);
       }
-      const bool full = r + kLastTileRows < height;
-      const auto add = v + 1 < vectors
-                           ? full ? add_panel_tile<Widened, 2, kPanelTileRows> : add_panel_tile<Widened, 2, kLastTileRows>
-                           : full ? add_panel_tile<Widened, 1, kPanelTileRows> : add_panel_tile<Widened, 1, kLastTileRows>;
-      add(pass, tile, lines + v * pass.line_stride, sums + v * kBlockRows + r);
+      Sums* const sums = reinterpret_cast<Sums*>(scratch.lanes) + v * kBlockRows + r;
+      if (r + kLastTileRows < height) {
+        add_tile<How, kPanelTileRows>(pass, tile, lines, v + 1 < vectors, sums);
+      } else {
+        add_tile<How, kLastTileRows>(pass, tile, lines, v + 1 < vectors, sums);
+      }
     }
   }
 }
 
 // Leaves the sums of at most kBlockRows rows in scratch.sums, with kBlockRows between tokens.
-template <bool Widened>
 void multiply_panel(const Product& product, Range tokens, Range rows, Scratch& scratch) {
   const int64_t vectors = ceil_div(tokens.end - tokens.begin, kFloatLanes), height = rows.end - rows.begin;
   const int64_t width = product.weight.width;
-  const int64_t span = (is_marlin(product.weight.layout) && vectors <= 2 ? kShortSpan : kSpan) / (Widened ? 2 : 1);
+  int64_t span = is_marlin(product.weight.layout) && vectors <= 2 ? kShortSpan : kSpan;
+  auto add = add_panel<Summing::plain>;
+  if constexpr (kNarrowSums) {
+    if (product.tokens.summing == Summing::paired) add = add_panel<Summing::paired>;
+    if (product.tokens.summing == Summing::widened) add = add_panel<Summing::widened>, span /= 2;
+  }
   Sums* const sums = reinterpret_cast<Sums*>(scratch.lanes);
   std::memset(sums, 0, vectors * kBlockRows * sizeof(Sums));
   for (int64_t column = 0; column < width; column += span) {
-    add_panel<Widened>(product, tokens, rows, {column, smaller(column + span, width)}, scratch.panel, sums);
+    add(product, tokens, rows, {column, smaller(column + span, width)}, scratch);
   }
   for (int64_t v = 0; v < vectors; ++v) {
     for (int64_t r = 0; r < height; r += 4) {

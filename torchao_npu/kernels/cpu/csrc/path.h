@@ -12,6 +12,22 @@ constexpr int64_t kBlockRows = 64;    // weight rows multiplied together: one Ma
 constexpr int64_t kBlockLines = 128;  // token lines multiplied together
 constexpr int64_t kBlockColumns = 4096;  // so that a tile's lines stay in the first-level cache
 
+// How products of a weight and a code are summed. Where a path adds in 16 bits, those of two full
+// bytes can overflow, and need one of the other ways.
+enum class Summing {
+  plain,
+  split,    // a token has two lines, code = low + 16 * high
+  paired,   // in 32 bits after every two; a code too large beside its neighbour becomes a Spill
+  widened,  // operands take 16 bits
+};
+
+// A code that was taken out of its line.
+struct Spill {
+  int32_t place;  // in the line
+  int16_t code;
+  uint16_t sum;  // where its token's first sum lies, among those of two vectors of tokens
+};
+
 // Codes in the order in which a path unpacks one layout, zero-padded.
 struct Tokens {
   int8_t* lines;  // (count * parts, line_bytes)
@@ -20,10 +36,13 @@ struct Tokens {
   const void* scales;  // float32 (count,)
   int64_t count;
   int bits;
-  int parts;  // lines a token: two where a code is split as low + 16 * high
+  Summing summing;
+  int parts;  // lines a token
   // For many tokens: the lines of each vector's worth of tokens alternate every four bytes.
   bool interleaved;
-  bool widened;  // and their codes take 16 bits, in place of being split
+  Spill* spills;          // (count, most_spills)
+  int32_t* spill_counts;  // (count,); past most_spills, the token's lines are of no use
+  int64_t most_spills;
 };
 
 struct Product {
@@ -40,6 +59,7 @@ struct Range {
 struct alignas(64) Scratch {
   uint32_t sums[kBlockLines * kBlockRows];
   uint32_t lanes[kBlockLines * kBlockRows];  // sums of interleaved tokens
+  Spill spills[8192 + 8];  // of one panel
   uint8_t panel[kBlockRows * (kBlockColumns + 64)];  // decoded rows
 };
 

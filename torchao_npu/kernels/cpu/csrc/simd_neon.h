@@ -25,6 +25,8 @@ TN_INLINE Sums dot_shorts(Sums sums, Bytes weights, Bytes codes) {
   return sums + Sums(vpaddlq_s16(int16x8_t(Shorts(weights) * Shorts(codes))));
 }
 
+TN_INLINE Sums dot_pairs(Sums sums, Bytes weights, Bytes codes) { return sums + widen(dot(Partial{}, weights, codes)); }
+
 TN_INLINE Pair zip16(Bytes a, Bytes b) {
   return {Bytes(vzip1q_u16(uint16x8_t(a), uint16x8_t(b))),
           Bytes(vzip2q_u16(uint16x8_t(a), uint16x8_t(b)))};

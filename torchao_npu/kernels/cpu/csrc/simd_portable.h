@@ -29,6 +29,8 @@ TN_INLINE Sums dot_shorts(Sums sums, Bytes weights, Bytes codes) {
   return sums + widen(Shorts(weights) * Shorts(codes));
 }
 
+TN_INLINE Sums dot_pairs(Sums sums, Bytes weights, Bytes codes) { return sums + widen(dot(Partial{}, weights, codes)); }
+
 TN_INLINE Pair zip16(Bytes first, Bytes second) {
   const Shorts a = Shorts(first), b = Shorts(second);
   return {Bytes(Shorts{a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]}),

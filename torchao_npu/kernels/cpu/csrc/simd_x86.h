@@ -66,6 +66,19 @@ TN_INLINE Sums widen(Partial sums) {
 }
 #endif
 
+TN_INLINE Sums dot_pairs(Sums sums, Bytes weights, Bytes codes) {
+#ifdef TN_INTRINSICS_HEADER
+  return sums + widen(dot(Partial{}, weights, codes));
+#else
+  static constexpr Shorts kOnes = Shorts{} + 1;
+  Bytes products;
+  asm("vpmaddubsw %3, %2, %1\n vpmaddwd %4, %1, %1\n vpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(products)
+      : "v"(weights), "v"(codes), "m"(kOnes));  // no register is left for it
+  return sums;
+#endif
+}
+
 TN_INLINE Sums dot_shorts(Sums sums, Bytes weights, Bytes codes) {
   TN_ACCUMULATE(madd_epi16, "vpmaddwd", "vpaddd", sums, weights, codes);
   return sums;

@@ -5,6 +5,7 @@
 //   kByteOffset            what dot() needs added to an int8 weight: 128 if it wants them unsigned
 //   kTileRows              weight rows that fit the registers beside four token lines
 //   dot(partial, w, x)     adds products of bytes to the lane that holds them
+//   dot_pairs(sums, w, x)  the same, but into int32 lanes at once
 //   dot_shorts(sums, w, x) the same for operands of 16 bits
 //   widen(partial)         the same sums in int32 lanes
 //   lane_totals(a,b,c,d)   the sum of each vector's lanes
@@ -69,6 +70,12 @@ TN_INLINE Bytes repeated_word(const void* address) {
 #else
   return Bytes(Sums{} + read<uint32_t>(address));
 #endif
+}
+
+TN_INLINE bool any(Bytes bytes) {
+  uint64_t all = 0;
+  TN_UNROLL for (int i = 0; i < kVector / 8; ++i) all |= read<uint64_t>(&bytes, i);
+  return all;
 }
 
 TN_INLINE Pair nibbles(Bytes packed) { return {packed & 15, Bytes(Shorts(packed) >> 4) & 15}; }
