@@ -25,9 +25,14 @@ def results(folder):
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, "calibrated"])
-def test_two_ranks_are_as_accurate_and_hold_half_each(results, name):
+def test_two_ranks_are_as_accurate(results, name):
     whole, split = results[name]["errors"]
-    assert split < 1.05 * whole and results[name]["share"] < 0.7
+    assert split < 1.05 * whole
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_each_rank_holds_about_half(results, name):
+    assert 0.5 <= results[name]["share"] < 0.55
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -16,6 +16,8 @@ from torchao.quantization import quantize_
 import torchao_npu as tn
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "attention_bias": True}
+# Every rank holds the whole of each rotation, which only a toy model's weights would not dwarf.
+WIDE = {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 256, "num_hidden_layers": 1}
 IDS = token_ids(4, 32)
 
 
@@ -55,12 +57,17 @@ def main(folder):
             torch.save(model.state_dict(), folder / f"calibrated-{dist.get_rank()}.pt")
         else:
             quantize_(model, config, filter_fn=None)
-        whole, whole_bytes = model(IDS).logits, held_bytes(model)
+        whole = model(IDS).logits
         split = sharded(model, mesh)(IDS).logits
         errors = [relative_error(logits, wanted) for logits in (whole, split)]
-        results[name] = {"errors": errors, "share": held_bytes(model) / whole_bytes}
+        results[name] = {"errors": errors}
         dcp.save(model.state_dict(), checkpoint_id=folder / name)
         torch.save(whole, folder / name / f"logits-{dist.get_rank()}.pt")
+    for name, config in CONFIGS.items():
+        wide = tiny_model(**WIDE)
+        quantize_(wide, tn.for_tensor_parallel(wide, config, 2), filter_fn=None)
+        whole_bytes = held_bytes(wide)
+        results[name]["share"] = held_bytes(sharded(wide, mesh)) / whole_bytes
     layer, x = tn.SplitLinear(model.model.layers[0].self_attn.q_proj), torch.randn(3, 256)
     results["schemes"] = [layer.scheme for layer in tn.summary(model)]
     results["split"] = torch.equal(layer.matmul(layer.quantize(x)), layer.linear(x))
