@@ -13,6 +13,7 @@ from . import ranks
 from .calls import first_tensor, replaced_forward
 from .group import install
 from .recipe import InputFit
+from .residual import residual_pulls
 from .structure import Group
 from .trainable import TrainableInput, TrainableRounding
 from .weights import Solved, solve_group
@@ -20,6 +21,8 @@ from .workbench import Workbench
 
 _INPUT_EPOCHS, _ROUNDING_EPOCHS = 2.0, 0.5
 _LEAST_STEPS = 24
+# A smaller gain is chance, and new rounding undoes the exact fit of outsized tokens.
+_LEAST_GAIN = 0.01
 
 Solution = dict[Group, list[Solved]]
 
@@ -29,7 +32,7 @@ def improve(bench: Workbench, solution: Solution, seed: int) -> Solution:
     least = _held_out_error(bench)
     for step in (_learn_inputs, _learn_rounding) if least > 0 else ():
         candidate = step(bench, solution, seed)
-        if (error := _held_out_error(bench)) < least:
+        if (error := _held_out_error(bench)) < least * (1 - _LEAST_GAIN):
             solution, least = candidate, error
         else:
             for layers in solution.values():
@@ -53,7 +56,8 @@ def _learn_inputs(bench: Workbench, solution: Solution, seed: int) -> Solution:
     candidate = {}
     for group, (first, *_) in solution.items():
         fit = trainables[group].result() if group in trainables else first.fit
-        candidate[group] = install(bench, solve_group(bench, group, first.recipe, fit))
+        pulls = residual_pulls(bench, group, fit)
+        candidate[group] = install(bench, solve_group(bench, group, first.recipe, fit, pulls))
     return candidate
 
 

@@ -66,7 +66,10 @@ class Solved:
         )
 
 
-def solve_group(bench: Workbench, group: Group, recipe: Recipe, fit: InputFit) -> list[Solved]:
+def solve_group(
+    bench: Workbench, group: Group, recipe: Recipe, fit: InputFit, residual: Tensor | None = None
+) -> list[Solved]:
+    """`residual` is what `residual_pulls` gives."""
     matrices = [bench.matrix(slot) for slot in group.slots]
     sizes = [matrix.shape[1] for matrix in matrices]
     exact = torch.cat(matrices, dim=1)
@@ -75,7 +78,7 @@ def solve_group(bench: Workbench, group: Group, recipe: Recipe, fit: InputFit) -
     for rows, sums in zip(exact, fitted, strict=True):
         weight = fit.transform.apply_to_weight(rows)
         if held is not None:
-            weight, drift = _corrected(weight, rows, sums, held, sizes)
+            weight, drift = _corrected(weight, rows, sums, held, sizes, residual)
             constant = None if constant is None else constant + drift
         # The fewer the tokens, the less their statistic is believed.
         damping = _DAMPING * max(1.0, 4 * len(sums.gram) / max(float(sums.weight), 1.0))
@@ -120,29 +123,36 @@ def _gather(
 
 
 def _corrected(
-    weight: Tensor, exact: Tensor, sums: Products, held: Products, sizes: list[int]
+    weight: Tensor,
+    exact: Tensor,
+    sums: Products,
+    held: Products,
+    sizes: list[int],
+    residual: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """A least-squares step from `weight` towards the outputs of `exact`, and their mean gap.
 
     Merges `held` into `sums`.
     """
 
-    def pull(part: Products) -> Tensor:
-        return part.cross @ exact.mT - part.gram @ weight.mT
+    def confirmed_step(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
+        trial = damped_solve(sums.gram, _RIDGE, ours)
+        gains, costs = ((trial * each).sum(0).split(sizes) for each in (theirs, held.gram @ trial))
+        share = _TRUST * torch.cat(
+            [
+                (gain.sum() / cost.sum()).nan_to_num(0, 0, 0).clamp(0, 1).expand_as(gain)
+                for gain, cost in zip(gains, costs, strict=True)
+            ]
+        )
+        return damped_solve(sums.gram + held.gram, _RIDGE, ours + theirs) * share, share
 
-    ours, theirs = pull(sums), pull(held)
-    trial = damped_solve(sums.gram, _RIDGE, ours)
-    gains, costs = ((trial * other).sum(0).split(sizes) for other in (theirs, held.gram @ trial))
-    share = torch.cat(
-        [
-            (gain.sum() / cost.sum()).nan_to_num(0, 0, 0).clamp(0, 1).expand_as(gain)
-            for gain, cost in zip(gains, costs, strict=True)
-        ]
-    )
+    pulls = (part.cross @ exact.mT - part.gram @ weight.mT for part in (sums, held))
+    step, share = confirmed_step(*pulls)
+    if residual is not None:
+        step += confirmed_step(*residual)[0]
     sums.merge(held)
-    step = damped_solve(sums.gram, _RIDGE, ours + theirs) * (_TRUST * share)
     drift = (exact @ sums.other_sum - weight @ sums.sum) / sums.weight.clamp(min=1)
-    return weight + step.mT, drift * (_TRUST * share)
+    return weight + step.mT, drift * share
 
 
 def _anchored(
