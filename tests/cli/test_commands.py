@@ -187,6 +187,7 @@ def test_bench_saves_ratios_and_stops_at_a_wrong_result(command, tmp_path, monke
         "bench --model float --head int8 --prompt-tokens 16 --new-tokens 2 --rounds 1"
     )
     assert "w4a4, fused norms, int8 head" in printed
+    assert "1x64" in command("bench --shapes 70x33 1x64 --tokens 1 --megabytes 0.01 --rounds 1")
     monkeypatch.setattr(
         cpu.prepare, "__call__", lambda *a, real=cpu.prepare.__call__: 1.1 * real(*a)
     )

@@ -70,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--plot draws layer times; leave out --model.")
     if arguments.plot:
         require("matplotlib", "plot")
+    if arguments.device.type != "cpu":  # timers and graphs work on the current device
+        getattr(torch, arguments.device.type).set_device(arguments.device)
     about = machine(arguments.device)
     results, table = (_model if arguments.model else _layers)(arguments, about)
     content = json.dumps({"machine": about, "results": list(map(asdict, results))}, indent=2)

@@ -23,6 +23,7 @@ from .timing import seconds, without_launch_costs
 
 _ROUND_PRODUCTS = 2**33  # on a CPU a round ends after this many, when memory no longer matters
 _CHECKED_TOKENS = 64
+_MOST_COPIES = 2000  # a layer that needs more to leave the cache is timed by its overhead anyway
 
 
 @dataclass
@@ -56,14 +57,16 @@ def time_layers(
         quantize_(ours, SCHEMES[name](weight_scale="absmax"))
         built[name] = ours, ours.weight.nbytes
     copies = {
-        name: [copy.deepcopy(module) for _ in range(math.ceil(cycle_bytes / size))]
+        name: [
+            copy.deepcopy(module) for _ in range(min(math.ceil(cycle_bytes / size), _MOST_COPIES))
+        ]
         for name, (module, size) in built.items()
     }
     for tokens in token_counts:
         x = torch.randn(tokens, k, device=device, dtype=dtype)
         most = math.ceil(_ROUND_PRODUCTS / (tokens * n * k)) if device.type == "cpu" else None
         for name, (module, _) in built.items():
-            _check(name, module, layer, x[:_CHECKED_TOKENS], name in schemes)
+            _check(name, module, layer, x, name in schemes)
         calls = {
             name: without_launch_costs(partial(_run_all, modules[:most], x), device)
             for name, modules in copies.items()
@@ -106,11 +109,16 @@ def _run_all(modules: list[nn.Module], x: Tensor) -> None:
 
 
 def _check(name: str, module: nn.Module, layer: nn.Linear, x: Tensor, ours: bool) -> None:
-    y, expectations = module(x).float(), [(layer(x), 0.3)]
+    """All of `x` runs, since kernels differ by token count. Some rows are compared."""
+    rows = torch.arange(len(x) - 1, -1, -math.ceil(len(x) / _CHECKED_TOKENS), device=x.device)
+    y, sample = module(x)[rows].float(), x[rows]
+    expectations = [(layer(sample), 0.3)]
     if ours:
         with use_backend("reference"):
-            expectations.append((module(x), 0.05))  # room for a few codes that round apart
+            expectations.append((module(sample), 0.05))  # room for a few codes that round apart
+    # The size that outputs have on average, with room for chance where there are few.
+    size = sample.float().norm() * layer.weight.float().norm() / math.sqrt(x.shape[1])
+    size *= 1 + 2 / math.sqrt(y.numel())
     for expected, tolerance in expectations:
-        error = float((y - expected).norm() / expected.float().norm())
-        if not error <= tolerance:
+        if not (error := float((y - expected).norm() / size)) <= tolerance:
             raise ValueError(f"{name} is wrong at {len(x)} tokens: its error is {error:.1%}.")

@@ -29,9 +29,11 @@ def time_models(
         name: _Run(model, prompt_tokens, new_tokens, compiled) for name, model in models.items()
     }
     best = {name: [math.inf, math.inf] for name in runs}
-    for _ in range(rounds + 1):  # the first round also compiles
-        for name, run in runs.items():
-            best[name] = list(map(min, best[name], run.times()))
+    # All the models pass through one function, which Dynamo would compile only eight times.
+    with torch._dynamo.config.patch(recompile_limit=8 * len(runs)):
+        for _ in range(rounds + 1):  # the first round also compiles
+            for name, run in runs.items():
+                best[name] = list(map(min, best[name], run.times()))
     return [
         ModelSpeed(
             name,

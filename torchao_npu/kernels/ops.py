@@ -28,7 +28,11 @@ _WEIGHT = (
 )
 _TOKENS = "Tensor codes, Tensor token_scale, int bits"
 _library.define(f"scaled_matmul({_TOKENS}, Tensor? bias, ScalarType dtype, {_WEIGHT}) -> Tensor")
-_library.define(f"grouped_matmul({_TOKENS}, Tensor ends, ScalarType dtype, {_WEIGHT}) -> Tensor")
+_library.define(
+    f"grouped_matmul({_TOKENS}, Tensor ends, ScalarType dtype, {_WEIGHT}) -> Tensor",
+    # It reads `ends` on the host. torch 2.7 lacks this tag.
+    tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
+)
 
 
 def quantize_tokens(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:

@@ -22,9 +22,10 @@ def run(function, device, *operands):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 70, 2100), (16, 130, 77), (17, 64, 258), (1100, 9, 131)], ids=str
+    "shape", [(1, 70, 2100), (16, 130, 77), (17, 64, 258), (1100, 9, 131), (257, 200, 144)], ids=str
 )
-def test_sums_are_exact_in_every_variant(cuda_device, make_weight, layout, shape):
+def test_sums_are_exact_in_every_variant(cuda_device, make_weight, layout, shape, monkeypatch):
+    monkeypatch.setattr("torchao_npu.kernels.cuda.operators._processors", lambda device: 4)
     m, n, k = shape
     weight, integers, _ = make_weight(layout, n, k, extras=True)
     codes = torch.randint(-128, 128, (m, k), dtype=torch.int8)

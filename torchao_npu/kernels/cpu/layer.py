@@ -120,4 +120,4 @@ class Layer(Prepared):
 def _checked(name: str, x: Tensor, shape: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     if x.shape != shape or x.dtype not in dtypes or not x.is_cpu or not x.data_ptr():
         check(name, x, tuple(shape), *dtypes)  # of those, only an empty tensor passes
-    return x.contiguous()
+    return x.resolve_neg().contiguous()

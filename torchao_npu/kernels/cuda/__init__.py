@@ -21,7 +21,7 @@ def unavailable_reason() -> str | None:
         return None
     if not torch.cuda.is_available() or torch.version.cuda is None:
         return "PyTorch finds no NVIDIA GPU."
-    if torch.cuda.get_device_capability() < (8, 0):
+    if max(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))) < (8, 0):
         return "the kernels need compute capability 8.0 (Ampere) or newer."
     return None
 

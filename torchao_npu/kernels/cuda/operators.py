@@ -95,7 +95,7 @@ def matmul(
         name: _operand(name, getattr(weight, name), codes, shape, kind)
         for name, (shape, kind) in LAYOUTS[layout].signatures(n, k).items()
     }
-    qdata = stored["qdata"].view(torch.int8) if layout == "int4pack" else stored["qdata"]
+    qdata = stored["qdata"].view(torch.int8)
 
     def optional(name: str, tensor: Tensor | None, size: int, *dtypes: torch.dtype) -> Any:
         return None if tensor is None else _operand(name, tensor, codes, (size,), *dtypes)
@@ -128,7 +128,9 @@ def matmul(
 
 def _plan(count: int, weight: PackedWeight, processors: int) -> tuple[_Tiling, int]:
     """Three variants a layer, by rule: nothing is timed, and a new count compiles nothing."""
-    if count > 128:
+    # Large tiles are the most efficient, once there are enough to occupy most processors.
+    large_tiles = ceil_div(count, 128) * ceil_div(weight.out_features, 128)
+    if count > 128 and large_tiles > 0.75 * processors:
         return _Tiling(128, 128, GROUP_SIZE, 8, 3), 1
     if count > 16:
         return _Tiling(64, 64, GROUP_SIZE, 4, 4), 1
@@ -148,7 +150,10 @@ def _fits_registers(rule: TokenRule) -> bool:
 def _processors(device: torch.device) -> int:
     if device.type != "cuda":
         return _SIMULATED_PROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    gpu = torch.cuda.get_device_properties(device)
+    if gpu.major < 8:
+        raise RuntimeError(f"{device} is older than Ampere; move the model to a newer GPU.")
+    return gpu.multi_processor_count
 
 
 def _operand(

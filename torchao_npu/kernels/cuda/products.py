@@ -29,25 +29,34 @@ def _nibbles_times_16(packed, PTX: tl.constexpr):
 
 @triton.jit
 def _marlin_tile(
-    qdata, group_scale, n, start, row_stride, N: tl.constexpr, K: tl.constexpr,
-    GROUPED: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    qdata, group_scale, first, start, row_stride, N: tl.constexpr, K: tl.constexpr,
+    GROUPED: tl.constexpr, PTX: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """int8 (ROWS, DEPTH). A word holds four columns of two rows that are eight apart."""
-    quad = (start // 4 + tl.arange(0, DEPTH // 4))[None, :]
-    row = n[:, None]
-    place = row // 64 * 128 + row % 8 * 16 + quad % 4 * 4 + row % 64 // 16
-    valid = (row < N) & (quad * 4 < K)
-    words = tl.load(qdata + (quad // 4).to(tl.int64) * row_stride + place, valid, 0)
-    half, step = (row // 8 % 2)[:, :, None], tl.arange(0, 4)[None, None, :]
+    """int8 (ROWS, DEPTH) from the bytes of whole tiles, whose order is the tensor cores' own.
+
+    Word (c, q, j) of a tile has columns 4q to 4q + 3 of the rows c + 16j and c + 16j + 8.
+    """
+    tiles: tl.constexpr = DEPTH // 16
+    blocks: tl.constexpr = ROWS // 64
+    line = (start // 16 + tl.arange(0, tiles))[:, None]
+    byte = (first * 8 + tl.arange(0, ROWS * 8))[None, :]
+    valid = (line * 16 < K) & (byte < (N + 63) // 64 * 512)
+    packed = tl.load(qdata + line.to(tl.int64) * row_stride + byte, valid, 0)
     if GROUPED:
-        nibbles = words[:, :, None] >> (4 * (step % 2 * 4 + step // 2 + 2 * half)) & 15
+        # (tile, block, c, q, j, column % 2, second row, column // 2)
+        packed = packed.reshape(tiles, blocks, 8, 4, 4, 2, 2)
+        nibbles = tl.join(packed & 15, packed >> 4 & 15).permute(1, 4, 6, 2, 0, 3, 7, 5)
+        n = first + tl.arange(0, ROWS)
         slot = n // 64 * 64 + n % 8 * 8 + n % 64 // 8
         group = tl.minimum(start, K - 1).to(tl.int64) // 128 * ((N + 63) // 64 * 64)
         lift = tl.load(group_scale + group + slot, n < N, 0.0).to(tl.float32)
-        tile = round_half_even((nibbles - 8).to(tl.float32) * lift[:, None, None])
+        levels = (nibbles.reshape(ROWS, DEPTH).to(tl.int32) - 8).to(tl.float32) * lift[:, None]
+        tile = round_half_even(levels).to(tl.int8)
     else:
-        tile = words[:, :, None] << (4 * half) >> (8 * step) & 0xF0
-    return tile.to(tl.int8).reshape(ROWS, DEPTH)
+        # (tile, block, c, q, j, column, second row)
+        low, high = _nibbles_times_16(packed.reshape(tiles, blocks, 8, 4, 4, 4), PTX)
+        tile = tl.join(high, low).permute(1, 4, 6, 2, 0, 3, 5).reshape(ROWS, DEPTH)
+    return tile
 
 
 @triton.jit
@@ -95,7 +104,8 @@ def multiply(
         tl.program_id(0) % (8 * tl.cdiv(N, ROWS)),
     )
     height = tl.minimum(tl.cdiv(count, TOKENS) - 8 * band, 8)
-    n = within // height * ROWS + tl.arange(0, ROWS)
+    first = within // height * ROWS
+    n = first + tl.arange(0, ROWS)
     m = (8 * band + within % height).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     lines, live = codes + m[:, None] * K, (m < count)[:, None]
     weights, rows = qdata + n.to(tl.int64)[:, None] * row_stride, (n < N)[:, None]
@@ -120,8 +130,8 @@ def multiply(
                 tile = tl.load(weights + k, rows & (k < K), 0)
             else:
                 tile = _marlin_tile(
-                    qdata, group_scale, n, start, row_stride,
-                    N, K, LAYOUT == "marlin_qqq_g128", ROWS, DEPTH,
+                    qdata, group_scale, first, start, row_stride,
+                    N, K, LAYOUT == "marlin_qqq_g128", PTX, ROWS, DEPTH,
                 )  # fmt: skip
             sums = tl.dot(tile, tl.load(lines + k, live & (k < K), 0).T, sums, out_dtype=tl.int32)
     if LAYOUT == "int4pack" or LAYOUT == "marlin_qqq":

@@ -39,6 +39,12 @@ TN_INLINE __m256i fold_to_256(Register sums) { return sums; }
 constexpr bool kNarrowSums = !TN_VNNI;
 constexpr uint8_t kByteOffset = 128;
 
+#ifdef __clang__
+#define TN_OPERAND "v"  // offered memory, Clang always takes it
+#else
+#define TN_OPERAND "vm"
+#endif
+
 // sums += multiply(a, b). From intrinsics, GCC copies and spills sums that would fit the registers.
 #ifdef TN_INTRINSICS_HEADER
 #define TN_ACCUMULATE(intrinsic, instruction, add, sums, a, b) \
@@ -46,7 +52,7 @@ constexpr uint8_t kByteOffset = 128;
 #else
 #define TN_ACCUMULATE(intrinsic, instruction, add, sums, a, b) \
   Bytes products;                                              \
-  asm(instruction " %3, %2, %1\n" add " %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "vm"(b))
+  asm(instruction " %3, %2, %1\n" add " %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), TN_OPERAND(b))
 #endif
 
 #if TN_VNNI
