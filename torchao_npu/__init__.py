@@ -14,7 +14,14 @@ from .config import MarlinQQQConfig, NPUW4A4Config, NPUW4A8Config, NPUW8A8Config
 from .kernels import use_backend
 from .layers import skip_head
 from .layouts import Int8Layout, MarlinQQQLayout, NPUInt4PackLayout
-from .models import for_tensor_parallel, fuse_norms_, rotate_, summary, unfuse_norms_
+from .models import (
+    for_tensor_parallel,
+    fuse_norms_,
+    merge_adapter_,
+    rotate_,
+    summary,
+    unfuse_norms_,
+)
 from .nn import LinearQuant, RMSNorm, SplitLinear
 from .tensor import AffineQuantizedTensor, QuantizedActivation
 
@@ -40,6 +47,7 @@ __all__ = [
     "fuse_norms_",
     "load_ascend",
     "load_qqq",
+    "merge_adapter_",
     "quantization_config",
     "rotate_",
     "save_pretrained",

@@ -11,15 +11,17 @@ _HEADS = {
     "classification_head",
     "classifier",
     "embed_out",
+    "generator_lm_head",
     "lm_head",
     "output_projection",
+    "predictions",
     "proj_out",
     "qa_outputs",
     "score",
     "vocab_projector",
 }
 # Inside a block, modules of these names are ordinary layers.
-_TOP_LEVEL_HEADS = {"head", "output"}
+_TOP_LEVEL_HEADS = {"decoder", "head", "output"}
 _ROW_PARALLEL = {"o_proj", "down_proj", "out_proj", "c_proj", "fc2", "dense_4h_to_h"}
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 

@@ -1,6 +1,7 @@
 """What `quantize_` does with our configs: quantize one weight, without data."""
 
 import inspect
+import warnings
 from functools import partial
 
 import torch
@@ -129,13 +130,18 @@ def _quantize_module(
 
 
 def _quantize_slot(slot: Slot, config: BaseConfig) -> AffineQuantizedTensor:
-    old = ORIGINS.get(slot.weight)
-    if old is not None and (old.spec.config, old.spec.transposed, old.shape) == (
-        describe(config),
-        slot.transposed,
-        slot.weight.shape,
-    ):
-        return updated(old, slot.weight, config.weight_scale).to(slot.weight.dtype)  # type: ignore[return-value]
+    # PEFT merges by adding to `dequantize()` in place, and quantizing that again.
+    old = ORIGINS.get(weight := slot.weight)
+    wanted = describe(config), slot.transposed, weight.shape
+    if old is not None and (old.spec.config, old.spec.transposed, old.shape) == wanted:
+        if slot.transposed and weight.shape[-1] == weight.shape[-2]:
+            warnings.warn(
+                "PEFT merges into a quantized Conv1D transposed, unless its config has "
+                "fan_in_fan_out=True; torchao_npu.merge_adapter_ is right either way.",
+                stacklevel=2,
+            )
+        change = weight.detach().float() - old.dequantize(weight.dtype).float()
+        return updated(old, change.mT if slot.transposed else change).to(weight.dtype)
     if getattr(config, "static", False):
         raise ValueError(
             "static=True needs data to fix its input scales; "

@@ -1,7 +1,9 @@
 """Which config each layer of a model gets."""
 
 import re
+import warnings
 from collections.abc import Callable
+from itertools import chain
 
 from torch import nn
 from torchao.quantization import FqnToConfig
@@ -29,6 +31,11 @@ def chosen_configs(
             raise TypeError(f"{slot.name} has {type(chosen).__name__}, which is not our config.")
     if not configs:
         raise ValueError("No layer is selected; check filter_fn, or the names in FqnToConfig.")
+    rules = config.fqn_to_config if isinstance(config, FqnToConfig) else {}
+    known = {name for name, _ in chain(model.named_modules(), model.named_parameters())}
+    known |= {"_default", *(slot.key for slot in slots(model))}
+    if unknown := [name for name in rules if not name.startswith("re:") and name not in known]:
+        warnings.warn(f"FqnToConfig names {unknown[0]!r}, which the model lacks.", stacklevel=4)
     return configs
 
 

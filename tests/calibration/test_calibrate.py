@@ -280,3 +280,44 @@ def test_the_report_prints_and_plots():
     assert len(report.plot().axes[0].lines) == 7
     before, after = (axes.lines[0].get_ydata().max() for axes in report.plot_activations().axes)
     assert after < before / 2
+
+
+def test_padding_reaches_no_expert():
+    exact, mask = tiny_moe(num_hidden_layers=1), torch.ones_like(DATA)
+    mask[:, 40:] = 0
+    batches = ([{"input_ids": ids, "attention_mask": mask}] for ids in (DATA, DATA * mask))
+    assert same_weights(*(calibrated(exact, batches=each)[0] for each in batches))
+
+
+def test_position_ids_that_all_rows_share_change_nothing():
+    exact, batch = tiny_model(), {"input_ids": DATA, "position_ids": torch.arange(64)[None]}
+    assert same_weights(calibrated(exact)[0], calibrated(exact, batches=[batch])[0])
+
+
+def test_a_resumed_run_keeps_to_the_whole_budget():
+    """The first block stands for a run that spent more than its share before it was stopped."""
+    model = tiny_model()
+    wide = tn.NPUW8A8Config(rotation="kronecker")
+    tn.calibrate_(model, wide, [DATA], lambda _, name: "layers.0.mlp" in name)
+    tn.calibrate_(model, CONFIGS["w4a4"], [DATA], average_bits=5.5)
+    weights = [p for p in model.parameters() if isinstance(p, tn.AffineQuantizedTensor)]
+    bits = sum(w.layout.bits * w.numel() for w in weights) / sum(w.numel() for w in weights)
+    assert len(weights) == 14 and 5.3 < bits <= 5.5
+
+
+@pytest.mark.parametrize(
+    ("batch", "cause"),
+    [
+        ({"input_ids": DATA, "attention_mask": [[1] * 64] * 24}, "attention_mask as a tensor"),
+        ({"inputs_embeds": torch.ones(1, 600, 128)}, "context is 512"),
+    ],
+)
+def test_other_inputs_are_checked_too(batch, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        calibrated(tiny_model(), batches=[batch])
+
+
+def test_a_misspelled_layer_is_named():
+    rules = OrderedDict({"model.layers.0.mlp.dwon_proj": None, "_default": CONFIGS["w4a4"]})
+    with pytest.warns(UserWarning, match="dwon_proj"):
+        calibrated(tiny_model(num_hidden_layers=1), FqnToConfig(rules))

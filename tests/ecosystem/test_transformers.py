@@ -3,7 +3,14 @@ import torch
 from accelerate import cpu_offload
 from support import CONFIGS, kl_divergence, relative_error, tiny_model, tiny_moe, token_ids
 from torchao.quantization import quantize_
-from transformers import AutoModel, AutoModelForCausalLM, TorchAoConfig, pipeline
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    TorchAoConfig,
+    pipeline,
+)
 
 import torchao_npu as tn
 
@@ -55,6 +62,29 @@ def test_offloading_to_a_file(config, tmp_path):
     cpu_offload(model, torch.device("cpu"), state_dict=on_disk)
     assert model.model.layers[0].mlp.up_proj.weight.is_meta
     assert torch.equal(model(IDS).logits, wanted)
+
+
+def test_an_offloaded_model_is_not_saved(tmp_path):
+    cpu_offload(model := quantized(tiny_model(), CONFIGS["w4a4"]), torch.device("cpu"))
+    with pytest.raises(ValueError, match="offloaded"):
+        tn.save_pretrained(model, tmp_path / "out")
+
+
+@pytest.mark.parametrize("head_too", [False, True])
+@pytest.mark.parametrize("family", ["bert", "albert", "electra", "bart"])
+def test_tied_biases_and_top_level_buffers_survive_saving(family, head_too, tmp_path):
+    sizes = {"vocab_size": 320, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+    more = {"decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = AutoConfig.for_model(family, **sizes, intermediate_size=64, **more)
+    model = AutoModelForMaskedLM.from_config(config).eval()
+    for name, tensor in model.state_dict().items():
+        if name.endswith("bias"):
+            tensor.normal_()
+    quantize_(model, CONFIGS["w4a8"], **{} if head_too else {"filter_fn": tn.skip_head})
+    assert isinstance(model.get_output_embeddings().weight, tn.AffineQuantizedTensor) == head_too
+    tn.save_pretrained(model, tmp_path / "out")
+    loaded = AutoModelForMaskedLM.from_pretrained(tmp_path / "out")
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)
 
 
 def test_pipeline_padded_batches_and_a_static_cache(config, float_folder):

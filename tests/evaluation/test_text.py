@@ -29,6 +29,8 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(tmp_path, name, clean):
     [
         ("a.jsonl", (RECORDS + "\n{oops\n").encode(), "Line 5 .* not valid JSON"),
         ("a.jsonl", b'{"body": "x"}', 'Line 1 .* "text" field'),
+        ("a.jsonl", rb'{"text": "cut \ud83d"}', "Line 1 .* surrogate"),
+        ("a.jsonl", RECORDS.encode("utf-16-le"), "not UTF-8"),
         ("a.txt", TEXT.encode("utf-16"), "not UTF-8"),
         ("a.txt", b" \n\n", "too little text"),
     ],

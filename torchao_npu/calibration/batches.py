@@ -90,6 +90,10 @@ def _checked(model: Any, batch: Any, label: str) -> Inputs:
     parameters = inspect.signature(model.forward).parameters
     if "use_cache" in parameters:
         named["use_cache"] = False
+    if not isinstance(mask := named.get("attention_mask"), Tensor | dict | None):
+        raise TypeError(f"{label} needs attention_mask as a tensor, not {type(mask).__name__}.")
+    if isinstance(embeddings := named.get("inputs_embeds"), Tensor) and embeddings.dim() == 3:
+        _check_length(model, embeddings.shape[1], label)
     if "input_ids" not in named:
         return named
     ids = named["input_ids"]
@@ -98,7 +102,7 @@ def _checked(model: Any, batch: Any, label: str) -> Inputs:
         raise TypeError(f"{label} must hold token ids as an int64 tensor, not {kind}.")
     if ids.dim() == 1:
         return _checked(model, _map(named, lambda tensor: tensor[None]), label)
-    _check_ids(model, ids, named.get("attention_mask"), label)
+    _check_ids(model, ids, mask, label)
     return named
 
 
@@ -109,12 +113,7 @@ def _check_ids(model: Any, ids: Tensor, mask: Any, label: str) -> None:
         raise ValueError(
             f"{label} has input_ids {tuple(ids.shape)} but attention_mask {tuple(mask.shape)}."
         )
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if context and ids.shape[1] > context:
-        raise ValueError(
-            f"{label} has {ids.shape[1]} tokens a row, but the model's context is {context}; "
-            "cut the text into shorter windows."
-        )
+    _check_length(model, ids.shape[1], label)
     vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", math.inf)
     if ids.min() < 0 or ids.max() >= vocabulary:
         raise ValueError(
@@ -122,15 +121,24 @@ def _check_ids(model: Any, ids: Tensor, mask: Any, label: str) -> None:
         )
 
 
+def _check_length(model: Any, length: int, label: str) -> None:
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if context and length > context:
+        raise ValueError(
+            f"{label} has {length} tokens a row, but the model's context is {context}; "
+            "cut the text into shorter windows."
+        )
+
+
 def _split(inputs: Inputs, most_rows: int) -> list[Inputs]:
     """Small pieces bound the memory of a step, and let some be held out."""
     first, *others = _tensors(inputs)
-    if first.dim() < 2 or any(tensor.shape[:1] != first.shape[:1] for tensor in others):
+    if first.dim() < 2 or any(len(tensor) not in (1, len(first)) for tensor in others):
         return [inputs]
     if (ids := _token_ids(inputs)) is not None:
         most_rows = min(most_rows, max(1, _PIECE_TOKENS // ids.shape[1]))
     cuts = (slice(start, start + most_rows) for start in range(0, len(first), most_rows))
-    return [_map(inputs, lambda tensor, cut=cut: tensor[cut]) for cut in cuts]
+    return [_map(inputs, lambda t, cut=cut: t if len(t) == 1 else t[cut]) for cut in cuts]
 
 
 def _token_ids(inputs: Inputs) -> Tensor | None:

@@ -39,13 +39,19 @@ class _Disturbed:
     age: int = 0
 
 
-def check_budget(average_bits: object, recipes: dict[Slot, Recipe]) -> None:
-    least = _total_bits(recipes) / sum(slot.weight.numel() for slot in recipes)
+def budget_left(average_bits: object, recipes: dict[Slot, Recipe], done: list[Slot]) -> float:
+    """The mean width that `recipes` may take, after what an earlier run spent on `done`."""
+    weights: list[Any] = [slot.weight for slot in done]
+    spent = sum(weight.layout.bits * weight.numel() for weight in weights)
+    to_do = sum(slot.weight.numel() for slot in recipes)
+    total = to_do + sum(weight.numel() for weight in weights)
+    least = (_total_bits(recipes) + spent) / total
     if not isinstance(average_bits, Real) or not least <= float(average_bits) <= 8:
         raise ValueError(
             f"average_bits must be from {math.ceil(least * 100) / 100:g}, which these configs "
             f"take already, to 8, not {average_bits!r}."
         )
+    return (float(average_bits) * total - spent) / to_do
 
 
 def spend_budget(

@@ -22,7 +22,7 @@ from ..tensor import AffineQuantizedTensor
 from ..transforms import without_autocast
 from . import ranks
 from .batches import Batch, check_batches, cut_into_pieces
-from .budget import check_budget, spend_budget
+from .budget import budget_left, spend_budget
 from .calls import Sample, capture
 from .descent import improve
 from .group import calibrate_group, measure
@@ -95,9 +95,10 @@ def calibrate_streamed(
     started, model = time.perf_counter(), source.model
     _check_options(model, effort, tensor_parallel_size, seed)
     plan = partial(make_recipe, exportable=exportable, parallel_size=tensor_parallel_size)
-    recipes = _remaining(source, chosen_configs(model, config, filter_fn), plan)
+    configs = chosen_configs(model, config, filter_fn)
+    recipes = _remaining(source, configs, plan)
     if average_bits is not None:
-        check_budget(average_bits, recipes)
+        average_bits = budget_left(average_bits, recipes, [s for s in configs if s not in recipes])
         recipes = {slot: replace(each, widen_if_uneven=False) for slot, each in recipes.items()}
     where = _work_device(model, device)
     with evaluating(model), without_autocast(where), torch.compiler.set_stance("force_eager"):

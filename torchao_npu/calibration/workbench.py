@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..layers import Slot, is_layer, slots
 from ..models.copies import twin
-from .calls import Enough, Sample, first_tensor, with_first_tensor
+from .calls import Enough, Sample, first_tensor, replaced_forward, with_first_tensor
 from .structure import Group
 
 # The exact inputs are kept up to this size. The rest is computed again whenever it is needed.
@@ -125,7 +125,11 @@ class Workbench:
 
         with ExitStack() as stack:
             for slot in (group.slots[0] for group in groups):
-                stack.enter_context(_tap(self.inside(copy, slot), partial(note, slot)))
+                inner = self.inside(copy, slot)
+                stack.enter_context(_tap(inner, partial(note, slot)))
+                if not is_layer(slot.module):
+                    forward = partial(_routing_no_padding, inner.module.forward, sample)
+                    stack.enter_context(replaced_forward(inner.module, forward))
             yield readings
 
 
@@ -136,6 +140,18 @@ def without_padding(x: Tensor, sample: Sample) -> Tensor:
         if x.shape[:-1] in (mask.shape, (mask.numel(),)):
             return tokens[mask.flatten().to(x.device)]
     return tokens
+
+
+def _routing_no_padding(
+    experts: Callable[..., Tensor], sample: Sample, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Experts take a row for each token in every argument. Padding gets an output of zero."""
+    hidden = first_tensor((args, kwargs))
+    places = torch.arange(len(hidden), device=hidden.device)
+    kept = without_padding(places[:, None], sample)[:, 0]
+    args, kwargs = tree_map_only(Tensor, lambda rows: rows[kept], (args, kwargs))
+    output = experts(*args, **kwargs)
+    return output.new_zeros(len(hidden), *output.shape[1:]).index_copy_(0, kept, output)
 
 
 @contextmanager

@@ -27,15 +27,19 @@ def check_transformers_model(model: Any, function: str) -> None:
         )
 
 
+def check_loaded_whole(tensors: dict[str, Tensor], verb: str) -> None:
+    for key, tensor in tensors.items():
+        if tensor.is_meta or hasattr(tensor, "device_mesh"):
+            raise ValueError(f"{key} is offloaded or sharded; {verb} a model that is loaded whole.")
+
+
 def exported_state(model: Any) -> tuple[dict[str, Any], Wiring]:
     """The state dict, sharing the model's memory, with channel scales folded where they can be."""
     state = model.state_dict()
     weights = [weight for weight in state.values() if isinstance(weight, AffineQuantizedTensor)]
     if not weights:
         raise ValueError("The model has no quantized layer; quantize it before the export.")
-    for key, tensor in state.items():
-        if tensor.is_meta or hasattr(tensor, "device_mesh"):
-            raise ValueError(f"{key} is offloaded or sharded; export a model that is loaded whole.")
+    check_loaded_whole(state, "export")
     if all(weight.pre_scale is None and weight.shift is None for weight in weights):
         return state, Wiring([], [])
     wiring = find_wiring(model)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 from torchao.quantization import FqnToConfig
 
@@ -16,7 +16,7 @@ from ..config import config_of
 from ..layers import slots
 from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
-from .exporting import check_transformers_model
+from .exporting import check_loaded_whole, check_transformers_model, quantized_slots
 from .staging import staged_folder
 
 
@@ -34,6 +34,7 @@ def save_pretrained(
     A folder that already holds a model is refused unless `overwrite` is set.
     """
     check_transformers_model(model, "save_pretrained")
+    check_loaded_whole({slot.key: slot.weight for slot in quantized_slots(model)}, "save")
     for name, module in model.named_modules():
         own = module.unfused() if isinstance(module, FusedNorm) else module
         if isinstance(own, RMSNorm) and own.bias is not None:
@@ -83,16 +84,26 @@ def _marked_as_quantized(model: Any) -> Iterator[None]:
             del model.hf_quantizer
 
 
-def _flattened(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _flattened(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
     """What torchao makes of the state dict, without its second copy of all the codes."""
-    state, tensors, metadata, storages = model.state_dict(), {}, {}, set()
-    for name, weight in state.items():
-        copies, description = flatten_tensor_state_dict({name: weight})
-        if isinstance(weight, AffineQuantizedTensor):
-            # Codes that share memory keep their copy, or transformers would save only one.
-            if (storage := weight.qdata.untyped_storage().data_ptr()) not in storages:
-                copies |= {key: weight.qdata for key in copies if key.endswith("_qdata")}
-            storages.add(storage)
-        tensors |= copies
+    state, storages = model.state_dict(), set()
+    tensors, metadata = dict[str, Tensor](), dict[str, str]()
+    for name, tensor in state.items():
+        quantized = isinstance(tensor, AffineQuantizedTensor)
+        storage = (tensor.qdata if quantized else tensor).untyped_storage().data_ptr()
+        # transformers saves only one of the tensors that share memory, and loading restores the
+        # others only if the config ties them.
+        if storage in storages and not quantized and not _ties_weights(model.config):
+            tensor = tensor.clone()
+        parts, description = flatten_tensor_state_dict({name: tensor})
+        if quantized and storage not in storages:
+            parts |= {key: tensor.qdata for key in parts if key.endswith("_qdata")}
+        storages.add(storage)
+        tensors |= parts
         metadata |= description
-    return tensors, metadata | {"tensor_names": json.dumps(list(state))}
+    # torchao cannot read a name without a dot, and transformers loads such a tensor by itself.
+    return tensors, metadata | {"tensor_names": json.dumps([name for name in state if "." in name])}
+
+
+def _ties_weights(config: Any) -> bool:
+    return any(getattr(c, "tie_word_embeddings", False) for c in (config, config.get_text_config()))

@@ -35,13 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder = options.open_folder(arguments.model)
-    if arguments.window > (context := options.context_length(load_config(folder))):
-        raise ValueError(f"The model's context is {context} tokens; pass a --window within it.")
+    float_folder = arguments.reference and options.open_folder(arguments.reference)
+    for role, each in (("model", folder), ("reference", float_folder)):
+        if each and arguments.window > (context := options.context_length(load_config(each))):
+            raise ValueError(
+                f"The {role}'s context is {context} tokens; pass a --window within it."
+            )
     tokenizer = options.needed_tokenizer(folder)
     windows = read_windows(arguments.text, tokenizer, arguments.window, arguments.windows)
-    reference = None
-    if arguments.reference:
-        reference = _load(options.open_folder(arguments.reference), arguments)
+    reference = _load(float_folder, arguments) if float_folder else None
     model = _load(folder, arguments)
     scores = evaluate(model, progress(windows, "Evaluating", "window"), reference)
     scores["windows"] = len(windows)

@@ -1,6 +1,7 @@
 """Turning a user's text file into windows of tokens."""
 
 import json
+import re
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
+_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _CHUNK = 1 << 16
 # The last tokens of a text that is cut short may differ from those of the whole text.
 _SPARE_TOKENS = 64
@@ -47,8 +49,9 @@ def _pieces(path: Path) -> Generator[str, None, None]:
         raise FileNotFoundError(f"The text file {path} does not exist.")
     try:
         with path.open(encoding="utf-8-sig") as file:
-            is_json = path.suffix.lower() in _JSON_LINES
-            for piece in _records(file, path) if is_json else iter(lambda: file.read(_CHUNK), ""):
+            if path.suffix.lower() in _JSON_LINES:
+                yield from _records(file, path)
+            for piece in iter(lambda: file.read(_CHUNK), ""):
                 if "\0" in piece:
                     raise UnicodeError
                 yield piece
@@ -59,6 +62,8 @@ def _pieces(path: Path) -> Generator[str, None, None]:
 def _records(file: TextIO, path: Path) -> Iterator[str]:
     separator = ""
     for number, line in enumerate(file, start=1):
+        if "\0" in line:
+            raise UnicodeError
         if not line.strip():
             continue
         try:
@@ -70,5 +75,9 @@ def _records(file: TextIO, path: Path) -> Iterator[str]:
             ) from None
         if not isinstance(record, dict) or not isinstance(record.get("text"), str):
             raise ValueError(f'Line {number} of {path} needs a "text" field that holds a string.')
+        if _HALF_CHARACTER.search(record["text"]):
+            raise ValueError(
+                f"Line {number} of {path} holds half a \\u surrogate pair; complete or remove it."
+            )
         yield separator + record["text"]
         separator = "\n\n"

@@ -49,6 +49,12 @@ class QuantizedTensor(TorchAOBaseTensor):
         """The bytes really held, not those of the float tensor that this one stands for."""
         return sum(tensor.nbytes for tensor in self._inner().values())
 
+    def numpy(self, *, force: bool = False) -> Any:
+        raise self._unsupported("numpy()")
+
+    def tolist(self) -> Any:
+        raise self._unsupported("tolist()")
+
     def share_memory_(self) -> Tensor:
         # The inherited method would crash on the wrapper's empty storage.
         for tensor in self._inner().values():

@@ -37,7 +37,7 @@ def _forward(x: Tensor, weight: AffineQuantizedTensor, ends: Tensor) -> Tensor:
 class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: AffineQuantizedTensor, ends: Tensor) -> Tensor:
-        ctx.save_for_backward(weight, ends)
+        ctx.save_for_backward(weight.detach(), ends)
         return _forward(x, weight, ends)
 
     @staticmethod

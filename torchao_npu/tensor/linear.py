@@ -71,7 +71,8 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
+        # Not the parameter itself, which `module.to` could not swap while the graph lives.
+        ctx.save_for_backward(weight.detach())
         # Detached, because autograd forbids in-place updates of a view that a Function returns.
         return _forward(x, weight, bias).detach()
 

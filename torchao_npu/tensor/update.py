@@ -1,7 +1,7 @@
-"""Quantizing a weight again after its `dequantize()` was changed in place, as PEFT's merge does.
+"""Adding a float update, such as an adapter's, to a quantized weight.
 
 Starting afresh would lose what calibration fitted, and rounding to the nearest code would lose an
-adapter's update, which is far smaller than a step.
+update that is far smaller than a step.
 """
 
 import torch
@@ -12,17 +12,15 @@ from ..transforms import Transform
 from .rounding import round_weight, shortened
 from .weight import AffineQuantizedTensor
 
-# Past this many steps on average, the old scales no longer fit and are searched again.
-_LARGEST_NUDGE = 0.25
+# A row gets new scales once the old ones would clip this much, as a mean square in steps.
+_MOST_CLIPPED = 0.05
 
 
-def updated(old: AffineQuantizedTensor, weight: Tensor, method: str) -> AffineQuantizedTensor:
-    """`weight`, with the transform and the rule for tokens that `old` has."""
+def updated(old: AffineQuantizedTensor, change: Tensor) -> AffineQuantizedTensor:
+    """`old` plus `change`, which is float32 (out, in), with the same rule for tokens."""
     spec, before = old.spec, old.get_plain()
     transform = old.transform or Transform(spec.in_features, 1, spec.in_features)
-    change = weight.detach().float() - old.dequantize(weight.dtype).float()
-    change = change.mT if spec.transposed else change
-    plain = _moved(before, transform.apply_to_weight(change), old.layout, method)
+    plain = _moved(before, transform.apply_to_weight(change), old.layout)
     # What the shift takes out of the output comes back as a constant, which must follow.
     constant = change.new_zeros(change.shape[:-1]) if old.shift is None else change @ old.shift
     tensors: dict[str, Tensor | None] = {}
@@ -40,16 +38,21 @@ def updated(old: AffineQuantizedTensor, weight: Tensor, method: str) -> AffineQu
     return old.with_tensors(**tensors, **old.layout.pack(*plain)._asdict())
 
 
-def _moved(plain: Plain, change: Tensor, layout: Layout, method: str) -> Plain:
+def _moved(plain: Plain, change: Tensor, layout: Layout) -> Plain:
     codes, step, groups = plain
     if groups is not None:
         step = step * groups.float().repeat_interleave(GROUP_SIZE, -1)[..., : codes.shape[-1]]
-    nudge = (change / step).nan_to_num(0)
-    if nudge.abs().mean(-1).max() > _LARGEST_NUDGE:
-        return round_weight(plain.lifted() * plain.scale + change, layout, method)
+    nudge, limit = (change / step).nan_to_num(0), 2 ** (layout.bits - 1)
     # Each code moves with a chance in proportion to its nudge, so that outputs get the whole sum.
+    # The opposite change moves the same codes back.
     draws = torch.rand(codes.shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    limit = 2 ** (layout.bits - 1)
-    moved = (codes + (nudge + draws.to(nudge)).floor()).clamp(-limit, limit - 1).to(codes.dtype)
-    fits = plain._replace(codes=moved).lifted().abs() <= 127  # a group scale may leave no room
-    return plain._replace(codes=moved.where(fits, codes))
+    wanted = codes + nudge.sign() * (nudge.abs() + draws.to(nudge)).floor()
+    moved = wanted.clamp(-limit, limit - 1).to(codes.dtype)
+    if groups is not None:  # a group's scale may leave no room in int8
+        moved = moved.where(plain._replace(codes=moved).lifted().abs() <= 127, codes)
+    clipped = (wanted - moved).square().mean(-1, keepdim=True) > _MOST_CLIPPED
+    if not clipped.any():
+        return plain._replace(codes=moved)
+    fresh = round_weight(plain.lifted() * plain.scale + change, layout, "mse")
+    parts = zip(fresh, plain._replace(codes=moved), strict=True)
+    return Plain(*(new.where(clipped, kept) for new, kept in parts if new is not None))  # type: ignore[arg-type]

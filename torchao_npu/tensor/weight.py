@@ -18,7 +18,8 @@ from . import saved_format
 from .base import QuantizedTensor
 from .spec import FIELDS, WeightSpec, check_spec, check_tensors, fingerprint
 
-# The weight behind each living result of `dequantize()`; `update` explains why.
+# The weight behind each living result of `dequantize()`, so that changing that result
+# and quantizing it again can keep the calibration.
 ORIGINS = WeakTensorKeyDictionary()
 
 
