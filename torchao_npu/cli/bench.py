@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a whole model").add_argument
     add("--model", help="a float model's hub name or folder")
     add("--head", type=str.lower, choices=["float", "int8"], help="also time it with this head")
-    add("--compile", action="store_true", help="with torch.compile and a static cache")
+    add("--compile", action="store_true", help="also with torch.compile and a static cache")
     add("--random-weights", action="store_true", help="read only the folder's config.json")
     add("--prompt-tokens", type=options.at_least(16), default=512, help="default: 512")
     add("--new-tokens", type=count, default=32, help="default: 32")

@@ -24,9 +24,15 @@ class ModelSpeed:
 def time_models(
     models: dict[str, Any], prompt_tokens: int, new_tokens: int, rounds: int, compiled: bool
 ) -> list[ModelSpeed]:
-    """Decoding is at batch 1 after a prompt of 16 tokens. Each model's best round counts."""
+    """Decoding is at batch 1 after a prompt of 16 tokens. Each model's best round counts.
+
+    Compiled models are followed by their eager forms.
+    """
+    modes = {"": True, ", eager": False} if compiled else {"": False}
     runs = {
-        name: _Run(model, prompt_tokens, new_tokens, compiled) for name, model in models.items()
+        name + suffix: _Run(model, prompt_tokens, new_tokens, mode)
+        for suffix, mode in modes.items()
+        for name, model in models.items()
     }
     best = {name: [math.inf, math.inf] for name in runs}
     # All the models pass through one function, which Dynamo would compile only eight times.
@@ -37,7 +43,7 @@ def time_models(
     return [
         ModelSpeed(
             name,
-            sum(p.nbytes for p in models[name].parameters()),
+            sum(p.nbytes for p in runs[name].model.parameters()),
             prompt_tokens / first,
             new_tokens / rest,
         )

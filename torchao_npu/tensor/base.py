@@ -49,6 +49,15 @@ class QuantizedTensor(TorchAOBaseTensor):
         """The bytes really held, not those of the float tensor that this one stands for."""
         return sum(tensor.nbytes for tensor in self._inner().values())
 
+    def _stable_hash_for_caching(self) -> str:
+        """The key under which torch.compile caches graphs that take this tensor."""
+        parts = {
+            name: (t.shape, t.stride(), t.dtype, t.device) for name, t in self._inner().items()
+        }
+        return repr(
+            (type(self), self.shape, self.requires_grad, self.__tensor_flatten__()[1], parts)
+        )
+
     def numpy(self, *, force: bool = False) -> Any:
         raise self._unsupported("numpy()")
 
