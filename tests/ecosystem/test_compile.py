@@ -90,8 +90,7 @@ def test_the_traced_graph_holds_only_our_operators():
         """\
 torchao_npu.quantize_tokens.default
 torchao_npu.scaled_matmul.default
-torchao_npu.quantize_tokens.default
-torchao_npu.scaled_matmul.default""",
+torchao_npu.linear.default""",
     )
 
 
@@ -103,6 +102,7 @@ def test_our_operators_pass_opcheck(config):
     tokens = (*ops.quantize_tokens(x, *norm, *rule), rule.bits)
     for operator, arguments in (
         (ops.quantize_tokens, (x, *norm, *rule)),
+        (ops.linear, (x, torch.randn(128), *rule, *experts[0].packed_weight())),
         (ops.add_quantize_tokens, (x, residual, *norm, *rule)),
         (
             ops.scaled_matmul,

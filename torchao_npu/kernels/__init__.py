@@ -2,7 +2,13 @@
 
 from .backends import choose_backend, forced_backend, prepare, use_backend
 from .operands import FLOAT_DTYPES, MAX_WIDTH, Norm, PackedWeight, TokenRule
-from .ops import add_quantize_tokens, grouped_matmul, quantize_tokens, scaled_matmul
+from .ops import (
+    add_quantize_tokens,
+    grouped_matmul,
+    quantize_tokens,
+    quantized_linear,
+    scaled_matmul,
+)
 from .prepared import Prepared
 
 __all__ = [
@@ -18,6 +24,7 @@ __all__ = [
     "grouped_matmul",
     "prepare",
     "quantize_tokens",
+    "quantized_linear",
     "scaled_matmul",
     "use_backend",
 ]

@@ -25,6 +25,7 @@ class Backend(Protocol):
     A back end may add:
     - `simulated() -> bool`: true when its kernels run on CPU tensors, so it may be forced there.
     - `add_quantize(x, residual, rule, norm)`: `quantize(x + residual, ...)`, and that sum.
+    - `linear(x, rule, weight, bias)`: `quantize` and `matmul` in one.
     - `prepare(rule, weight)`: a `Prepared` layer with less overhead than the general one.
     - `grouped_matmul(...)` for the experts that `takes_groups(experts, bits, dtype)` accepts.
     - `PACKS_CODES = True`: its 4-bit token codes are int32 words of eight, low nibble first.
@@ -63,6 +64,7 @@ def use_backend(name: str) -> Iterator[None]:
         forced_backend.reset(token)
 
 
+@cache
 def load_backend(name: str) -> Backend:
     return cast(Backend, import_module(f".{name}", __package__))
 

@@ -13,11 +13,12 @@ from .operands import Norm, PackedWeight, TokenRule
 
 # Library.define costs a third of torch.library.custom_op per call.
 _library = torch.library.Library("torchao_npu", "DEF")
-_NORM_AND_RULE = (
-    "Tensor? norm_weight, Tensor? norm_bias, float norm_eps, int width, int rows, int columns, "
-    "int bits, float clip_ratio, Tensor? shift, Tensor? pre_scale, Tensor? left, Tensor? right, "
-    "Tensor? static_scale, Tensor? static_offset"
+_RULE = (
+    "int width, int rows, int columns, int bits, float clip_ratio, Tensor? shift, "
+    "Tensor? pre_scale, Tensor? left, Tensor? right, Tensor? static_scale, Tensor? static_offset"
 )
+_NORM_AND_RULE = f"Tensor? norm_weight, Tensor? norm_bias, float norm_eps, {_RULE}"
+_RULE_SIZE = len(TokenRule._fields)
 _library.define(f"quantize_tokens(Tensor x, {_NORM_AND_RULE}) -> (Tensor, Tensor)")
 _library.define(
     f"add_quantize_tokens(Tensor x, Tensor residual, {_NORM_AND_RULE}) -> (Tensor, Tensor, Tensor)"
@@ -28,6 +29,9 @@ _WEIGHT = (
 )
 _TOKENS = "Tensor codes, Tensor token_scale, int bits"
 _library.define(f"scaled_matmul({_TOKENS}, Tensor? bias, ScalarType dtype, {_WEIGHT}) -> Tensor")
+_library.define(
+    f"linear(Tensor x, Tensor? bias, {_RULE}, {_WEIGHT.replace('width', 'padded_width')}) -> Tensor"
+)
 _library.define(
     f"grouped_matmul({_TOKENS}, Tensor ends, ScalarType dtype, {_WEIGHT}) -> Tensor",
     # It reads `ends` on the host. torch 2.7 lacks this tag.
@@ -62,6 +66,13 @@ def scaled_matmul(
     return torch.ops.torchao_npu.scaled_matmul.default(
         codes, token_scale, bits, bias, dtype, *weight
     )
+
+
+def quantized_linear(
+    x: Tensor, rule: TokenRule, weight: PackedWeight, bias: Tensor | None
+) -> Tensor:
+    """`quantize_tokens` and `scaled_matmul` for the cost of one call: (M, N) in the dtype of x."""
+    return torch.ops.torchao_npu.linear.default(x, bias, *rule, *weight)
 
 
 def grouped_matmul(
@@ -121,6 +132,18 @@ def _matmul(
     return backend.matmul(codes, scale, bits, packed, bias, dtype)
 
 
+def _linear(x: Tensor, bias: Tensor | None, *operands: Any) -> Tensor:
+    backend: Any = backend_for(x.device)
+    rule, weight = TokenRule._make(operands[:_RULE_SIZE]), PackedWeight._make(operands[_RULE_SIZE:])
+    if hasattr(backend, "linear"):
+        return backend.linear(x, rule, weight, bias)
+    return backend.matmul(*backend.quantize(x, rule), rule.bits, weight, bias, x.dtype)
+
+
+def _linear_fake(x: Tensor, bias: Tensor | None, *operands: Any) -> Tensor:
+    return x.new_empty((x.shape[0], PackedWeight._make(operands[_RULE_SIZE:]).out_features))
+
+
 def _grouped_matmul(
     codes: Tensor, scale: Tensor, bits: int, ends: Tensor, dtype: torch.dtype, *weight: Any
 ) -> Tensor:
@@ -150,6 +173,7 @@ for _name, _real, _fake in (
     ("quantize_tokens", _quantize, _quantize_fake),
     ("add_quantize_tokens", _add_quantize, _add_quantize_fake),
     ("scaled_matmul", _matmul, _matmul_fake),
+    ("linear", _linear, _linear_fake),
     ("grouped_matmul", _grouped_matmul, _matmul_fake),
 ):
     _library.impl(_name, _real, "CompositeExplicitAutograd")

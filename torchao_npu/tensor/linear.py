@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import FLOAT_DTYPES, quantize_tokens, scaled_matmul
+from ..kernels import FLOAT_DTYPES, quantized_linear, scaled_matmul
 from .activation import QuantizedActivation, check_input
 from .base import aten
 from .weight import AffineQuantizedTensor
@@ -47,13 +47,14 @@ def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> T
         if x.qdata.dtype is torch.int8 and (kernel := weight._kernel(x.qdata)):
             return kernel.matmul(x.qdata, x.scale, bias, x.float_dtype)
         codes, scale = x.qdata.reshape(-1, x.qdata.shape[-1]), x.scale.reshape(-1)
+        y = scaled_matmul(codes, scale, spec.activation_bits, weight.packed_weight(), bias, x.dtype)
     elif kernel := weight._kernel(x):
         return kernel(x, bias)
     elif isinstance(x, AffineQuantizedTensor):
         raise x._unsupported("being the input of a linear layer")
     else:
-        codes, scale = quantize_tokens(x.reshape(-1, spec.in_features), weight.token_rule())
-    y = scaled_matmul(codes, scale, spec.activation_bits, weight.packed_weight(), bias, x.dtype)
+        tokens = x.reshape(-1, spec.in_features)
+        y = quantized_linear(tokens, weight.token_rule(), weight.packed_weight(), bias)
     return y.view(*x.shape[:-1], spec.out_features)
 
 

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 from torchao_npu.kernels import cpu
+from torchao_npu.kernels.cpu import binding
 from torchao_npu.kernels.operands import FLOAT_DTYPES, TokenRule
 
 
@@ -145,3 +147,18 @@ def test_every_wrong_operand_is_refused(layout, make_weight):
             for other in wrong:
                 with pytest.raises((TypeError, ValueError)):
                     cpu.prepare(**operands | {role: operand._replace(**{name: other})})
+
+
+def test_remembered_operands_follow_their_tensors(make_weight):
+    rule, x, remembered = rotated(), torch.randn(3, 570), len(binding._BOUND)
+    weight, other = (make_weight("int4pack", 7, 576)[0] for _ in range(2))
+    first = cpu.linear(x, rule, weight, None)
+    assert torch.equal(first, cpu.prepare(rule, weight)(x, None))
+    weight.qdata.data, weight.scale.data = other.qdata, other.scale
+    assert torch.equal(cpu.linear(x, rule, weight, None), cpu.linear(x, rule, other, None))
+    weight.qdata.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="qdata has no memory"):
+        cpu.linear(x, rule, weight, None)
+    del rule, weight, other
+    gc.collect()
+    assert len(binding._BOUND) <= remembered

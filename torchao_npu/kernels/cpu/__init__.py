@@ -2,6 +2,6 @@
 
 from .layer import Layer as prepare  # noqa: N813
 from .library import route, unavailable_reason
-from .operators import accumulate, matmul, quantize
+from .operators import accumulate, linear, matmul, quantize
 
-__all__ = ["accumulate", "matmul", "prepare", "quantize", "route", "unavailable_reason"]
+__all__ = ["accumulate", "linear", "matmul", "prepare", "quantize", "route", "unavailable_reason"]

@@ -1,16 +1,19 @@
 """Checks tensors and turns them into addresses. The C++ trusts whatever passes here."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..operands import FLOAT_DTYPES, MAX_WIDTH, PackedWeight, TokenRule
+from ..operands import MAX_WIDTH, PackedWeight, TokenRule
 from . import library
 
 # In the order of the enums in csrc/api.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int32: 3}
 _LAYOUTS = ("int4pack", "int8", "marlin_qqq", "marlin_qqq_g128")
+_BOUND: dict[tuple[Any, ...], tuple[bytes, list[weakref.ref]]] = {}
 
 
 def check(name: str, tensor: Any, shape: tuple[int, ...], *dtypes: torch.dtype) -> None:
@@ -41,6 +44,14 @@ def check_bits(bits: int) -> None:
         raise ValueError(f"tokens have 4 or 8 bits, not {bits}")
 
 
+def check_fit(rule: TokenRule, weight: PackedWeight) -> None:
+    if rule.rows * rule.columns != weight.width:
+        raise ValueError(
+            f"tokens of {rule.rows} x {rule.columns} codes do not fit a weight of width "
+            f"{weight.width}"
+        )
+
+
 class Binding:
     """Hands out addresses, and keeps alive the memory behind them."""
 
@@ -58,12 +69,6 @@ class Binding:
     def floats(self, name: str, tensor: Tensor | None, *shape: int) -> int:
         """Of an optional float32 operand; 0 if it is absent."""
         return 0 if tensor is None else self.address(name, tensor, shape, torch.float32)
-
-    def bias(self, bias: Tensor | None, out_features: int) -> tuple[int, int]:
-        """The address and the dtype's code."""
-        if bias is None:
-            return 0, 0
-        return self.address("bias", bias, (out_features,), *FLOAT_DTYPES), DTYPE_CODES[bias.dtype]
 
     def rule(self, rule: TokenRule) -> bytes:
         width, rows, columns = rule.width, rule.rows, rule.columns
@@ -112,6 +117,19 @@ class Binding:
             quant_bias,
             self.floats("bias_correction", weight.bias_correction, n),
         )
+
+    def once(self, bind: Callable[[Any], bytes], operands: TokenRule | PackedWeight) -> bytes:
+        """`bind(operands)`, remembered while their tensors live and stay where they are.
+
+        A compiled model brings the same ones for every token, and checks outlast a small kernel.
+        """
+        key = tuple([(id(o), o.data_ptr()) if type(o) is Tensor else o for o in operands])
+        if known := _BOUND.get(key):
+            return known[0]
+        bound, tensors = bind(operands), [o for o in operands if isinstance(o, Tensor)]
+        if not self.copied and tensors and all(type(t) is Tensor for t in tensors):
+            _BOUND[key] = bound, [weakref.ref(t, lambda _: _BOUND.pop(key, 0)) for t in tensors]
+        return bound
 
     def _hold(self, tensor: Any, as_it_is: bool = False) -> int:
         if not (as_it_is or tensor.is_contiguous()):
