@@ -1,5 +1,7 @@
 """A float model whose layers are read from its shards only while they are worked on."""
 
+import ctypes
+import platform
 import warnings
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,9 @@ class StreamedModel:
         for slot in slots(module):
             if slot[1:] in self._keys and not isinstance(slot.weight, AffineQuantizedTensor):
                 fill(*slot[1:], slot.weight.to("meta"))
+        if platform.libc_ver()[0] == "glibc":
+            # It would keep the holes between finished layers, which add up to the model's size.
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _open(self, folder: Path, dtype: torch.dtype | None) -> Any:
         """None if the files do not hold the model's tensors as they are."""

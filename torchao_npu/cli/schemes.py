@@ -140,7 +140,7 @@ def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: Stream
         source.load(slot.module)
         slot.module.to(arguments.device)
         quantize_(model, configs[slot.name], lambda module, _, ours=slot.module: module is ours)
-        slot.module.cpu()
+        source.release(slot.module.cpu())
 
 
 def _layer_configs(arguments: argparse.Namespace, model: Any) -> OrderedDict[str, BaseConfig]:
