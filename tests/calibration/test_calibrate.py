@@ -134,17 +134,17 @@ def test_a_mix_by_name_in_bfloat16():
 
 
 def test_best_improves_on_fast():
-    exact = uneven(tiny_model(num_hidden_layers=1))
+    exact = uneven(tiny_model())
     fast, best = (calibrated(exact, effort=e)[0] for e in ("fast", "best"))
-    assert not same_weights(fast, best) and divergence(best, exact) < 1.02 * divergence(fast, exact)
+    assert divergence(best, exact) < divergence(fast, exact)
 
 
 @torch.inference_mode()
 def test_best_with_experts_and_under_inference_mode():
-    model = tiny_moe(num_hidden_layers=1)
+    model = tiny_moe()
     exact = model(UNSEEN).logits
     report = tn.calibrate_(model, CONFIGS["w4a4"], iter([DATA]), effort="best")
-    assert len(report) == 6 and relative_error(model(UNSEEN).logits, exact) < 0.3
+    assert len(report) == 12 and relative_error(model(UNSEEN).logits, exact) < 0.3
 
 
 def test_best_drops_a_step_that_held_out_tokens_reject(monkeypatch):

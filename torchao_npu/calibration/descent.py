@@ -19,7 +19,7 @@ from .trainable import TrainableInput, TrainableRounding
 from .weights import Solved, solve_group
 from .workbench import Workbench
 
-_INPUT_EPOCHS, _ROUNDING_EPOCHS = 2.0, 0.5
+_INPUT_EPOCHS, _ROUNDING_EPOCHS = 1.6, 0.4
 _LEAST_STEPS = 24
 # A smaller gain is chance, and new rounding undoes the exact fit of outsized tokens.
 _LEAST_GAIN = 0.01

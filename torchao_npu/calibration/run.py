@@ -30,6 +30,7 @@ from .limits import limit_to_foldable, make_recipe
 from .recipe import Recipe
 from .report import LayerReport, Report
 from .sampling import can_sample, sample_text
+from .sensitivity import output_metrics
 from .source import Source
 from .structure import Group, Structure, find_structure
 from .workbench import Workbench
@@ -105,8 +106,7 @@ def calibrate_streamed(
         checked = [] if batches is None else check_batches(model, batches)
         if batches is None or (effort == "best" and can_sample(model)):
             # Descent fits its data closely, so it also gets text of every other kind.
-            own = sample_text(source, where, seed, share=1 if batches is None else 0.5)
-            checked += check_batches(model, own)
+            checked += check_batches(model, sample_text(source, where, seed))
         pieces = cut_into_pieces(checked)
         with source.paging():
             structure = find_structure(model, list(recipes), pieces)
@@ -138,9 +138,13 @@ class _Run:
     ) -> None:
         self.source, self.recipes, self.device = source, recipes, device
         self.effort, self.seed, self.report = effort, seed, Report()
+        self.metrics: dict[nn.Module, torch.Tensor] = {}
 
     def calibrate(self, structure: Structure, batches: list[Batch]) -> None:
         blocks = [(chain, block) for chain in structure.chains for block in chain.blocks]
+        if self.effort == "best" and (deep := [c for c in structure.chains if len(c.blocks) > 1]):
+            # An earlier chain's gradient would have to pass through a whole later one at once.
+            self.metrics = output_metrics(self.source, deep[-1], batches, self.device, self.seed)
         samples: list[Sample] = []
         for chain, block in progress(blocks, "Calibrating", "block"):
             if block is chain.blocks[0]:
@@ -165,6 +169,8 @@ class _Run:
         found = {g: calibrate_group(bench, g, self.recipes[g.slots[0]]) for g in groups}
         solved = {group: layers for group, layers in found.items() if layers}
         if self.effort == "best":
+            if block in self.metrics:
+                bench.metric = self.metrics.pop(block).to(self.device)
             solved = improve(bench, solved, self.seed)
         records = {x.slot: measure(bench, group, x) for group in solved for x in solved[group]}
         if not last:

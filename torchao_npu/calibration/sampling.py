@@ -30,10 +30,8 @@ def can_sample(model: Any) -> bool:
     )
 
 
-def sample_text(
-    source: Source, device: torch.device, seed: int, share: float = 1.0
-) -> list[Tensor]:
-    """A share of `TOKENS`, as rows of token ids drawn at temperature 1 from the start token."""
+def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]:
+    """`TOKENS` in all, as rows of token ids drawn at temperature 1 from the start token."""
     model: Any = source.model
     if not can_sample(model):
         raise ValueError(
@@ -50,9 +48,7 @@ def sample_text(
     rounds: list[list[Tensor]] = []
     with _draft(source, device):
         cache = None
-        for step in progress(
-            range(max(int(share * TOKENS) // _ROWS // length, 1) * length), "Sampling", "step"
-        ):
+        for step in progress(range(max(TOKENS // _ROWS // length, 1) * length), "Sampling", "step"):
             if step % length == 0:
                 rounds.append([torch.full((_ROWS, 1), start, device="cpu")])
                 cache = None

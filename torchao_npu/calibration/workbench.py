@@ -40,6 +40,7 @@ class Workbench:
                 # This implementation takes one expert at a time, so each can be watched.
                 slot.module.config._experts_implementation_internal = "eager"  # type: ignore[union-attr]
         self.rounded = twin(self.exact)
+        self.metric: Tensor | None = None  # weighs the directions of an error: see `sensitivity`
         self._inputs: dict[int, dict[Slot, list[Reading]]] = {}
         self._outputs: dict[int, Tensor] = {}
         self._cached_bytes = 0
@@ -70,7 +71,8 @@ class Workbench:
         """The mean squared error of an output's tokens, each relative to its exact size."""
         exact = without_padding(self.exact_output(sample), sample)
         size = exact.square().sum(-1)
-        errors = (without_padding(output, sample) - exact).square().sum(-1)
+        gaps = without_padding(output, sample) - exact
+        errors = (gaps if self.metric is None else gaps @ self.metric).square().sum(-1)
         return (errors / size.clamp(min=float(size.median()) + 1e-30)).mean()
 
     def exact_inputs(self, group: Group, sample: Sample) -> list[Reading]:

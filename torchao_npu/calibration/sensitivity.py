@@ -1,0 +1,103 @@
+"""Which directions of each block's output the model's own output is sensitive to.
+
+A block's plain squared error is dominated by large channels that later layers hardly read.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..progress import progress
+from .batches import Batch
+from .calls import Chain, Sample, capture, finish, first_tensor
+from .factorizations import damped_cholesky
+from .source import Source
+from .statistics import token_weights
+from .workbench import Workbench, without_padding
+
+_BATCHES = 8
+_DAMPING = 0.05
+
+
+def output_metrics(
+    source: Source, chain: Chain, batches: list[Batch], device: torch.device, seed: int
+) -> dict[nn.Module, Tensor]:
+    """For each block `L`, where `|error @ L|^2` is in proportion to the harm that an error does.
+
+    Empty if no gradient reaches the chain. Every rank computes the same.
+    """
+    moments: dict[nn.Module, Any] = dict.fromkeys(chain.blocks, 0)
+    generator = torch.Generator().manual_seed(seed)
+    for batch in progress(batches[:: math.ceil(len(batches) / _BATCHES)], "Probing", "batch"):
+        with source.paging():
+            samples = capture(source.model, chain, batch)
+        for sample in samples:
+            hidden: list[Any] = [None]
+            for block in chain.blocks:
+                with source.holding(block):
+                    hidden.append(_run(block, sample, hidden[-1], device).cpu())
+            gradient = _last_gradient(source, chain, sample, hidden.pop(), generator)
+            for block in reversed(chain.blocks):
+                if gradient is None:
+                    return {}
+                tokens = without_padding(gradient, sample).to(device)
+                tokens = tokens * token_weights(tokens)
+                moments[block] += (tokens.mT @ tokens).cpu()
+                if (x := hidden.pop()) is not None:
+                    with source.holding(block), torch.enable_grad():
+                        y = _run(block, sample, x.requires_grad_(), device)
+                        gradient = _gradient((y * gradient.to(y)).sum(), x)
+    return {
+        block: damped_cholesky(moment / moment.diagonal().mean(), _DAMPING)
+        for block, moment in moments.items()
+        if isinstance(moment, Tensor) and moment.isfinite().all() and moment.any()
+    }
+
+
+def _last_gradient(
+    source: Source, chain: Chain, sample: Sample, hidden: Tensor, generator: torch.Generator
+) -> Tensor | None:
+    with _differentiable_around(source.model, chain), source.paging(), torch.enable_grad():
+        try:
+            output = finish(source.model, chain, sample.batch, hidden.requires_grad_().clone())
+            return _gradient(_probe(output, sample, generator), hidden)
+        except (RuntimeError, AttributeError):  # foreign code, which may not end in a tensor
+            return None
+
+
+@contextmanager
+def _differentiable_around(model: nn.Module, chain: Chain) -> Iterator[None]:
+    """Autograd cannot use a tensor that was made under inference_mode, so those are copied."""
+    inside = {module for block in chain.blocks for module in block.modules()}
+    around = (module for module in model.modules() if module not in inside)
+    tables: list[Any] = [table for m in around for table in (m._parameters, m._buffers)]
+    with ExitStack() as undo:
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None and tensor.is_inference():
+                    undo.callback(table.update, {name: tensor})
+                    table[name] = tensor.clone()
+        yield
+
+
+def _run(block: nn.Module, sample: Sample, hidden: Tensor | None, device: torch.device) -> Tensor:
+    bench = Workbench(block, [], [sample], device)
+    return bench.run(bench.exact, sample, hidden)
+
+
+def _probe(output: Any, sample: Sample, generator: torch.Generator) -> Tensor:
+    """A random sum of outputs. Its change, squared, is on average their KL or squared error."""
+    values = without_padding(first_tensor(getattr(output, "logits", output)), sample).float()
+    noise = torch.randn(values.shape, generator=generator, device="cpu").to(values.device)
+    if not hasattr(output, "logits") or values.shape[-1] == 1:
+        return (values * noise).sum()
+    logs = values.log_softmax(-1)
+    return (logs * (noise * (logs.detach() / 2).exp())).sum()
+
+
+def _gradient(value: Tensor, x: Tensor) -> Tensor | None:
+    return torch.autograd.grad(value, x, allow_unused=True)[0] if value.requires_grad else None
