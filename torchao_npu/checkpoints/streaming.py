@@ -1,7 +1,5 @@
 """A float model whose layers are read from its shards only while they are worked on."""
 
-import ctypes
-import platform
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from torch import nn
 
 from ..layers import skip_head, slots
 from ..tensor import AffineQuantizedTensor
+from . import heap
 from .kinds import is_quantized, load_model
 from .loading import empty_model, fill, load_config, read_generation_config
 from .shards import Shards
@@ -22,6 +21,7 @@ class StreamedModel:
     def __init__(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         self._keys: dict[tuple[nn.Module, str], str] = {}
         self._shards = Shards(folder)
+        heap.bypass_for_large_tensors()
         model = None if is_quantized(folder) else self._open(folder, dtype)
         self.model: Any = load_model(folder, dtype) if model is None else model
 
@@ -41,9 +41,7 @@ class StreamedModel:
         for slot in slots(module):
             if slot[1:] in self._keys and not isinstance(slot.weight, AffineQuantizedTensor):
                 fill(*slot[1:], slot.weight.to("meta"))
-        if platform.libc_ver()[0] == "glibc":
-            # It would keep the holes between finished layers, which add up to the model's size.
-            ctypes.CDLL(None).malloc_trim(0)
+        heap.trim()
 
     def _open(self, folder: Path, dtype: torch.dtype | None) -> Any:
         """None if the files do not hold the model's tensors as they are."""
