@@ -37,13 +37,17 @@ def channel_scales(
 
 
 def kronecker_factors(rotation: Transform, inputs: Tensor, weights: Tensor) -> Transform:
-    """`rotation` with balancing factors folded in, from second moments (width, width)."""
+    """`rotation` with balancing factors folded in, from second moments (width, width).
+
+    Those are large, and are overwritten.
+    """
     shape, scale = (rotation.rows, rotation.columns), rotation.pre_scale
     if scale is not None:
-        outer = scale[:, None] * scale
-        inputs, weights = inputs * outer, weights / outer
-    padding = (0, rotation.padded_width - rotation.width) * 2
-    inputs, weights = (F.pad(m, padding).view(*shape, *shape) for m in (inputs, weights))
+        inputs.mul_(scale.outer(scale))
+        weights.div_(scale.outer(scale))
+    if padding := rotation.padded_width - rotation.width:
+        inputs, weights = (F.pad(m, (0, padding) * 2) for m in (inputs, weights))
+    inputs, weights = inputs.view(*shape, *shape), weights.view(*shape, *shape)
     factors = [rotation.left, rotation.right]
     squares = [torch.eye(size, dtype=torch.float64, device="cpu") for size in shape]
     for side in (1, 0) * _ROUNDS:

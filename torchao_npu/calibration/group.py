@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
+from .. import heap
 from ..quantize import install_weight
 from ..tensor import AffineQuantizedTensor
 from . import ranks
@@ -22,11 +23,13 @@ _TOLERATED_GROWTH = 1.5
 
 def calibrate_group(bench: Workbench, group: Group, recipe: Recipe) -> list[Solved]:
     """Solve a group and put its weights into `bench.rounded`. Empty if no data reaches it."""
+    heap.trim()
     fitter = InputFitter(bench, group)
     if not fitter.reached:
         return []
     recipe, fit = _fit_input(fitter, recipe)
     del fitter  # its statistics are large
+    heap.trim()
     return install(bench, solve_group(bench, group, recipe, fit))
 
 

@@ -102,10 +102,11 @@ class InputFitter:
         return float(bench.error(output, sample)) / max(sizes) ** 2 if sizes else 0.0
 
     def _candidates(self, plain: InputFit, recipe: Recipe) -> Iterator[InputFit]:
-        mean, inputs = self.moments.sum / self.moments.weight, self.moments.gram
         if recipe.shift and is_layer(self.group.slots[0].module):
-            plain = replace(plain, shift=mean)
-            inputs = inputs - _MEAN_SHARE * torch.outer(self.moments.sum, mean)
+            plain = replace(plain, shift=(mean := self.moments.sum / self.moments.weight))
+            inputs = torch.outer(self.moments.sum, mean).mul_(-_MEAN_SHARE).add_(self.moments.gram)
+        else:
+            inputs = self.moments.gram.clone()
         rows = self.rows.flatten(0, 1)
         squares = inputs.diagonal().clamp(min=0), rows.square().sum(0)
         rotated = plain.scheme.transform is not None

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -146,18 +147,21 @@ class _Run:
             # An earlier chain's gradient would have to pass through a whole later one at once.
             self.metrics = output_metrics(self.source, deep[-1], batches, self.device, self.seed)
         samples: list[Sample] = []
-        for chain, block in progress(blocks, "Calibrating", "block"):
-            if block is chain.blocks[0]:
-                with self.source.paging():
-                    model, share = self.source.model, ranks.own_share(batches)
-                    samples = [sample for b in share for sample in capture(model, chain, b)]
-            groups = [
-                part
-                for group in structure.groups.get(block, ())
-                for part in group.split(lambda slot: self.recipes[slot].config)
-            ]
-            with self.source.holding(block):
-                self._calibrate_block(block, groups, samples, last=block is chain.blocks[-1])
+        with ExitStack() as in_chain:
+            for chain, block in progress(blocks, "Calibrating", "block"):
+                if block is chain.blocks[0]:
+                    in_chain.close()
+                    with self.source.paging():
+                        model, share = self.source.model, ranks.own_share(batches)
+                        samples = [sample for b in share for sample in capture(model, chain, b)]
+                    in_chain.enter_context(self.source.running_only(chain.blocks))
+                groups = [
+                    part
+                    for group in structure.groups.get(block, ())
+                    for part in group.split(lambda slot: self.recipes[slot].config)
+                ]
+                with self.source.holding(block):
+                    self._calibrate_block(block, groups, samples, last=block is chain.blocks[-1])
         for slot in structure.unreached:
             with self.source.holding(slot.module):
                 self._quantize_without_data(slot)
@@ -166,9 +170,10 @@ class _Run:
         self, block: nn.Module, groups: list[Group], samples: list[Sample], last: bool
     ) -> None:
         bench = Workbench(block, groups, samples, self.device)
+        bench.descends = self.effort == "best"
         found = {g: calibrate_group(bench, g, self.recipes[g.slots[0]]) for g in groups}
         solved = {group: layers for group, layers in found.items() if layers}
-        if self.effort == "best":
+        if bench.descends:
             if block in self.metrics:
                 bench.metric = self.metrics.pop(block).to(self.device)
             solved = improve(bench, solved, self.seed)

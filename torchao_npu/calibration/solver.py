@@ -25,16 +25,19 @@ def solve(weight: Tensor, gram: Tensor, layout: Layout, method: str, damping: fl
     """Codes for `weight` (N, K) that keep its outputs on inputs with the second moment `gram`."""
     # The factor's last column is rounded first. Large inputs go first, while most can still help.
     order = gram.diagonal().argsort(stable=True)
-    factor = damped_cholesky(gram[order][:, order], damping)
+    factor = damped_cholesky(gram[order[:, None], order], damping)
+    pivots = factor.diagonal().clone()
+    feedback = factor.div_(pivots).mT.contiguous()
     base, group_scale = _scales(weight, layout, method)
     steps = None if group_scale is None else group_scale.float().mT[order // GROUP_SIZE]
-    rows = (weight / base.where(base > 0, torch.inf)).mT[order].contiguous()
-    best, stretches, least = rows, torch.ones_like(rows[0]), torch.full_like(rows[0], torch.inf)
+    rows = weight.mT[order].contiguous().div_(base.where(base > 0, torch.inf).mT)
+    best, stretches = rows.clone(), torch.ones_like(rows[0])
+    least = torch.full_like(rows[0], torch.inf)
     for stretch in _STRETCHES if method == "mse" and layout.bits == 4 else (1.0,):
-        unrounded, loss = _sweep(rows / stretch, steps, factor, layout.bits)
-        better = loss * stretch**2 < least
-        best, stretches = unrounded.where(better, best), stretches.masked_fill(better, stretch)
-        least = least.minimum(loss * stretch**2)
+        unrounded, loss = _sweep(rows, stretch, steps, feedback, pivots, layout.bits)
+        torch.where(loss < least, unrounded, best, out=best)
+        stretches, least = stretches.masked_fill(loss < least, stretch), least.minimum(loss)
+        del unrounded
     best = best[order.argsort()].mT.contiguous()
     return Solution(
         Plain(to_codes(best, layout.bits), base * stretches[:, None], group_scale), best
@@ -54,26 +57,29 @@ def _scales(weight: Tensor, layout: Layout, method: str) -> tuple[Tensor, Tensor
     return split_group_scales(torch.full_like(step, 8), step)  # any code may come up
 
 
-def _sweep(unit: Tensor, steps: Tensor | None, factor: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Round the rows of `unit` (K, N), last first. Returns them before rounding, and the losses.
+def _sweep(
+    rows: Tensor, stretch: float, steps: Tensor | None, feedback: Tensor, pivots: Tensor, bits: int
+) -> tuple[Tensor, Tensor]:
+    """Round `rows / stretch` (K, N), last row first. Returns it before rounding, and the losses.
 
-    With `gram = factor @ factor.T`, the loss is `|factor.T @ error|^2`, and each of its terms
-    holds one new error beside errors that are already known.
+    With `gram = feedback.T @ diag(pivots^2) @ feedback`, the loss is a sum of squares, each of
+    which holds one new error beside errors that are already known.
     """
     low, high = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-    pivots = factor.diagonal()
-    feedback = (factor / pivots).mT.contiguous()
-    aims, errors = unit.clone(), torch.empty_like(unit)
-    inverse = None if steps is None else 1 / steps.where(steps > 0, torch.inf)
-    for stop in range(len(unit), 0, -_PANEL):
+    aims = rows / stretch
+    errors = aims.clone()  # once its level is taken off
+    inverse = None if steps is None else steps.where(steps > 0, torch.inf).reciprocal_()
+    for stop in range(len(rows), 0, -_PANEL):
         start = max(stop - _PANEL, 0)
         aims[start:stop].addmm_(feedback[start:stop, stop:], errors[stop:])
         for k in range(stop - 1, start - 1, -1):
             aim = aims[k].addmv_(errors[k + 1 : stop].mT, feedback[k, k + 1 : stop])
             if steps is None or inverse is None:
-                level = aim.round().clamp_(low, high)
+                errors[k].sub_(aim.round().clamp_(low, high))
             else:
-                level = (aim * inverse[k]).round_().clamp_(low, high).mul_(steps[k]).round_()
-            torch.sub(unit[k], level, out=errors[k])
-    loss = pivots.square() @ (aims - unit + errors).square_()
-    return aims if inverse is None else aims * inverse, loss
+                codes = (aim * inverse[k]).round_().clamp_(low, high)
+                errors[k].sub_(codes.mul_(steps[k]).round_())
+    for error, aim, row in zip(*(each.split(_PANEL) for each in (errors, aims, rows)), strict=True):
+        error.add_(aim - row / stretch).square_()
+    loss = pivots.square() @ errors * stretch**2
+    return aims if inverse is None else aims.mul_(inverse), loss

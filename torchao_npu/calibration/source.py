@@ -1,7 +1,7 @@
 """The model that is being calibrated, whose float weights may have to be read from disk."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,6 +17,8 @@ class Source(NamedTuple):
     model: nn.Module
     load: Callable[[nn.Module], None] = _nothing  # brings in the weights under a module
     release: Callable[[nn.Module], None] = _nothing  # frees those that are still in float
+    # Frees the embeddings while only these blocks run.
+    running_only: Callable[[list[nn.Module]], AbstractContextManager[Any]] = nullcontext
 
     @contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:

@@ -51,14 +51,25 @@ class Products:
     def finish(self) -> "Products":
         """Call once, after the last token, on every rank."""
         ranks.sum_(*self._tensors())
-        self.gram.tril_().add_(self.gram.tril(-1).mT)
-        if not all(tensor.isfinite().all() for tensor in self._tensors()):
+        for start in range(0, len(self.gram), _PANEL):
+            panel = slice(start, start + _PANEL)
+            self.gram[:start, panel] = self.gram[panel, :start].mT
+            square = self.gram[panel, panel]
+            square.copy_(square.tril() + square.tril(-1).mT)
+        if not all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in self._tensors()):
             raise ValueError("the model's activations are NaN or infinite on these batches")
         return self
 
-    def merge(self, other: "Products") -> None:
+    def take_pull(self, exact: Tensor, weight: Tensor) -> Tensor:
+        """The sum of `x.T @ (other @ exact.T - x @ weight.T)`. Frees `cross`."""
+        pull, self.cross = self.cross @ exact.mT, self.cross.new_empty(0)
+        return pull.sub_(self.gram @ weight.mT)
+
+    def absorb(self, other: "Products") -> None:
+        """Add the other's sums, and free its `gram`."""
         for ours, theirs in zip(self._tensors(), other._tensors(), strict=True):
             ours += theirs
+        other.gram = other.gram.new_empty(0)
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for tensor in vars(self).values() if tensor.numel()]

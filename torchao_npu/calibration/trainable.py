@@ -1,6 +1,7 @@
 """Differentiable stand-ins for solved layers. Gradients pass straight through rounding."""
 
 from dataclasses import replace
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -106,7 +107,8 @@ class TrainableRounding:
 
     def __init__(self, layers: list[Solved]) -> None:
         self.layers, self.fit = layers, layers[0].fit
-        self.codes = [layer.unrounded[0].clone().requires_grad_() for layer in layers]
+        unrounded = (cast(Tensor, layer.unrounded) for layer in layers)
+        self.codes = [codes[0].clone().requires_grad_() for codes in unrounded]
         self.logs = [_zeros(len(codes), 1, like=codes) for codes in self.codes]
         self.shared: tuple[Tensor, Tensor] | None = None
 

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import heap
 from ..config import describe
 from ..layers import Slot, is_layer
 from ..layouts import Plain
 from ..tensor import AffineQuantizedTensor
 from ..tensor.rounding import shortened
-from .factorizations import damped_solve
+from .factorizations import damped_solver
 from .recipe import InputFit, Recipe
 from .solver import solve
 from .statistics import Products
@@ -34,7 +35,7 @@ class Solved:
     recipe: Recipe
     fit: InputFit
     plain: Plain
-    unrounded: Tensor
+    unrounded: Tensor | None  # where descent will need it
     constant: Tensor | None  # (out,): what the shift takes out of the output, and its mean error
     tokens: float  # the fewest that any of its experts saw
 
@@ -74,6 +75,7 @@ def solve_group(
     sizes = [matrix.shape[1] for matrix in matrices]
     exact = torch.cat(matrices, dim=1)
     fitted, held = _gather(bench, group, fit, len(exact))
+    heap.trim()
     solutions, constant = [], None if fit.shift is None else exact[0] @ fit.shift
     for rows, sums in zip(exact, fitted, strict=True):
         weight = fit.transform.apply_to_weight(rows)
@@ -86,7 +88,7 @@ def solve_group(
             weight, damping = _anchored(weight, rows, sums, damping)
         method = recipe.config.weight_scale
         plain, unrounded = solve(weight, sums.gram, fit.scheme.layout, method, damping)
-        solutions.append((*plain, unrounded))
+        solutions.append((*plain, unrounded if bench.descends else None))
     parts = [
         [None] * len(sizes) if part[0] is None else torch.stack(part).split(sizes, dim=1)
         for part in zip(*solutions, strict=True)
@@ -132,27 +134,34 @@ def _corrected(
 ) -> tuple[Tensor, Tensor]:
     """A least-squares step from `weight` towards the outputs of `exact`, and their mean gap.
 
-    Merges `held` into `sums`.
+    Moves `held` into `sums`.
     """
-
-    def confirmed_step(ours: Tensor, theirs: Tensor) -> tuple[Tensor, Tensor]:
-        trial = damped_solve(sums.gram, _RIDGE, ours)
-        gains, costs = ((trial * each).sum(0).split(sizes) for each in (theirs, held.gram @ trial))
-        share = _TRUST * torch.cat(
-            [
-                (gain.sum() / cost.sum()).nan_to_num(0, 0, 0).clamp(0, 1).expand_as(gain)
-                for gain, cost in zip(gains, costs, strict=True)
-            ]
-        )
-        return damped_solve(sums.gram + held.gram, _RIDGE, ours + theirs) * share, share
-
-    pulls = (part.cross @ exact.mT - part.gram @ weight.mT for part in (sums, held))
-    step, share = confirmed_step(*pulls)
-    if residual is not None:
-        step += confirmed_step(*residual)[0]
-    sums.merge(held)
+    pulls: list[Any] = [[part.take_pull(exact, weight) for part in (sums, held)]]
+    pulls += [] if residual is None else [residual]
+    shares = _confirmed_shares(pulls, sums, held, sizes)
+    sums.absorb(held)
+    pulls = [ours + theirs for ours, theirs in pulls]
+    inverse = damped_solver(sums.gram, _RIDGE)
+    step: Any = sum(inverse(pull).mul_(share) for pull, share in zip(pulls, shares, strict=True))
     drift = (exact @ sums.other_sum - weight @ sums.sum) / sums.weight.clamp(min=1)
-    return weight + step.mT, drift * share
+    return weight + step.mT, drift * shares[0]
+
+
+def _confirmed_shares(
+    pulls: list[Any], sums: Products, held: Products, sizes: list[int]
+) -> list[Tensor]:
+    """How much (out,) to take of the step along each pair of pulls, fitted and held out."""
+    inverse, shares = damped_solver(sums.gram, _RIDGE), []
+    for ours, theirs in pulls:
+        trial = inverse(ours)
+        gains = (trial * theirs).sum(0).split(sizes)
+        costs = trial.mul_(held.gram @ trial).sum(0).split(sizes)
+        layers = [
+            (gain.sum() / cost.sum()).nan_to_num(0, 0, 0).clamp(0, 1).expand_as(gain)
+            for gain, cost in zip(gains, costs, strict=True)
+        ]
+        shares.append(_TRUST * torch.cat(layers))
+    return shares
 
 
 def _anchored(
@@ -166,7 +175,7 @@ def _anchored(
     ours, theirs = sums.large / sums.large_count, sums.other_large / sums.large_count
     trace, size = sums.gram.diagonal().sum(), ours.square().sum()
     count = sums.large_count.minimum(_ANCHOR_SHARE * trace / size)
-    direction = damped_solve(sums.gram, _RIDGE, ours[:, None])[:, 0]
+    direction = damped_solver(sums.gram, _RIDGE)(ours[:, None])[:, 0]
     step = torch.outer(exact @ theirs - weight @ ours, direction / (1 / count + direction @ ours))
-    sums.gram += count * torch.outer(ours, ours)
+    sums.gram += torch.outer(ours, ours).mul_(count)
     return weight + step, damping * float(trace / (trace + count * size))

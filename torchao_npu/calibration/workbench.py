@@ -40,6 +40,7 @@ class Workbench:
                 # This implementation takes one expert at a time, so each can be watched.
                 slot.module.config._experts_implementation_internal = "eager"  # type: ignore[union-attr]
         self.rounded = twin(self.exact)
+        self.descends = False  # whether gradient descent will follow
         self.metric: Tensor | None = None  # weighs the directions of an error: see `sensitivity`
         self._inputs: dict[int, dict[Slot, list[Reading]]] = {}
         self._outputs: dict[int, Tensor] = {}

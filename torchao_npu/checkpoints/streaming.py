@@ -1,15 +1,17 @@
 """A float model whose layers are read from its shards only while they are worked on."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import heap
 from ..layers import skip_head, slots
 from ..tensor import AffineQuantizedTensor
-from . import heap
 from .kinds import is_quantized, load_model
 from .loading import empty_model, fill, load_config, read_generation_config
 from .shards import Shards
@@ -20,6 +22,7 @@ class StreamedModel:
 
     def __init__(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         self._keys: dict[tuple[nn.Module, str], str] = {}
+        self._embeddings: dict[nn.Parameter, str] = {}
         self._shards = Shards(folder)
         heap.bypass_for_large_tensors()
         model = None if is_quantized(folder) else self._open(folder, dtype)
@@ -35,6 +38,7 @@ class StreamedModel:
         """Read every weight, and free none again: they may be changed."""
         self.load(self.model)
         self._keys.clear()
+        self._embeddings.clear()
 
     def release(self, module: nn.Module) -> None:
         """Free the weights under `module` that `load` read and that are still in float."""
@@ -42,6 +46,19 @@ class StreamedModel:
             if slot[1:] in self._keys and not isinstance(slot.weight, AffineQuantizedTensor):
                 fill(*slot[1:], slot.weight.to("meta"))
         heap.trim()
+
+    @contextmanager
+    def running_only(self, blocks: list[nn.Module]) -> Iterator[None]:
+        """Free the embeddings and the head, unless `blocks` hold them, and read them again after."""
+        needed = {parameter for block in blocks for parameter in block.parameters()}
+        idle = self._embeddings.keys() - needed
+        try:
+            for parameter in idle:  # emptied in place, so that ties hold
+                parameter.data = parameter.new_empty(0)
+            yield
+        finally:
+            for parameter in idle:
+                parameter.data = self._shards.read(self._embeddings[parameter]).to(parameter.dtype)
 
     def _open(self, folder: Path, dtype: torch.dtype | None) -> Any:
         """None if the files do not hold the model's tensors as they are."""
@@ -65,6 +82,12 @@ class StreamedModel:
             owner, _, attribute = name.rpartition(".")
             fill(model.get_submodule(owner), attribute, shards.read(keys[name]))
         model.tie_weights(missing_keys=set(model.state_dict()) - keys.keys())
+        ends = [m for m in model.modules() if isinstance(m, nn.Embedding)]
+        tables = {getattr(m, "weight", None) for m in (*ends, model.get_output_embeddings())}
+        named = model.named_parameters(remove_duplicate=False)
+        self._embeddings = {
+            p: keys[name] for name, p in named if p in tables and name in keys and not p.is_meta
+        }
         read_generation_config(model, folder)
         return model
 

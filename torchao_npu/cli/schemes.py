@@ -122,7 +122,7 @@ def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: Stream
     static = any(getattr(each, "static", False) for each in config.fqn_to_config.values())
     if static or any(getattr(arguments, name) for name in _CALIBRATING):
         report = calibrate_streamed(
-            Source(model, source.load, source.release),
+            Source(model, source.load, source.release, source.running_only),
             config,
             batches,
             None,
