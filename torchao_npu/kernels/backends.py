@@ -79,8 +79,8 @@ def choose_backend(device: torch.device) -> tuple[Backend, str | None]:
     """The back end for tensors on `device`, and the reason if it is a slow fallback."""
     forced = forced_backend.get()
     if forced is None:
-        reason = unavailable_reason(device.type)
-        return load_backend("reference" if reason else device.type), reason
+        reason = unavailable_reason(name := device.type)
+        return load_backend("reference" if reason else name), reason
     backend = load_backend(forced)
     if forced not in ("reference", device.type) and not is_simulated(backend):
         raise RuntimeError(

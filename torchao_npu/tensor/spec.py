@@ -32,6 +32,9 @@ class WeightSpec:
     fingerprint: str = ""  # equal for weights that quantize their input alike
     config: str = ""  # the config that made the weight, if one did
 
+    def __deepcopy__(self, memo: object) -> "WeightSpec":
+        return self  # so that a compiled model's guards find it equal at a glance
+
     @property
     def padded_width(self) -> int:
         return self.rows * self.columns

@@ -51,6 +51,8 @@ class AffineQuantizedTensor(QuantizedTensor):
 
     # Kernels that were prepared for these tensors, by the back end that use_backend forced.
     _kernels: dict[str | None, Prepared]
+    # A compiled model flattens every weight twice for each call.
+    _flattened: tuple[list[str], tuple[WeightSpec, torch.dtype]]
     _unsupported_advice = "call .dequantize() on the weight to get a float tensor"
 
     def __new__(
@@ -60,12 +62,17 @@ class AffineQuantizedTensor(QuantizedTensor):
         return Tensor._make_wrapper_subclass(cls, spec.shape, dtype=dtype, device=device)
 
     def __init__(self, tensors: Mapping[str, Tensor], spec: WeightSpec, dtype: torch.dtype) -> None:
-        self.__dict__.update(tensors, spec=spec, _kernels={})
+        self.__dict__.update(tensors, spec=spec)
+        self._refresh(dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in FIELDS or name == "spec":
-            self._kernels.clear()
         super().__setattr__(name, value)
+        if name in FIELDS or name == "spec":
+            self._refresh(self.dtype)
+
+    def _refresh(self, dtype: torch.dtype) -> None:
+        names = [name for name in FIELDS if getattr(self, name) is not None]
+        self.__dict__.update(_kernels={}, _flattened=(names, (self.spec, dtype)))
 
     @classmethod
     def from_plain(
@@ -238,7 +245,8 @@ class AffineQuantizedTensor(QuantizedTensor):
         return type(self)(tensors, self.spec, dtype)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[WeightSpec, torch.dtype]]:
-        return [name for name in FIELDS if getattr(self, name) is not None], (self.spec, self.dtype)
+        names, context = self._flattened
+        return names[:], context
 
     @classmethod
     def __tensor_unflatten__(

@@ -76,6 +76,15 @@ def test_operands_may_move_or_change(layout, make_weight, strided):
         before = y
 
 
+@pytest.mark.parametrize("offset", [0, 70])
+def test_a_bias_that_lost_its_memory_is_refused(make_weight, offset):
+    linear = cpu.prepare(rotated(), make_weight("int4pack", 70, 576)[0])
+    bias = torch.zeros(140)[offset : offset + 70]
+    bias.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="bias has no memory"):
+        linear(torch.randn(570), bias)
+
+
 def test_an_operand_that_lost_its_memory_is_refused(make_weight):
     weight = make_weight("int4pack", 70, 576)[0]
     for qdata in (weight.qdata.clone(), weight.qdata.repeat(2, 1)[70:]):

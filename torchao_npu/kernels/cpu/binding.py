@@ -1,7 +1,6 @@
 """Checks tensors and turns them into addresses. The C++ trusts whatever passes here."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -118,21 +117,24 @@ class Binding:
             self.floats("bias_correction", weight.bias_correction, n),
         )
 
-    def once(self, bind: Callable[[Any], bytes], operands: TokenRule | PackedWeight) -> bytes:
-        """`bind(operands)`, remembered while their tensors live and stay where they are.
-
-        A compiled model brings the same ones for every token, and checks outlast a small kernel.
-        """
-        key = tuple([(id(o), o.data_ptr()) if type(o) is Tensor else o for o in operands])
-        if known := _BOUND.get(key):
-            return known[0]
-        bound, tensors = bind(operands), [o for o in operands if isinstance(o, Tensor)]
-        if not self.copied and tensors and all(type(t) is Tensor for t in tensors):
-            _BOUND[key] = bound, [weakref.ref(t, lambda _: _BOUND.pop(key, 0)) for t in tensors]
-        return bound
-
     def _hold(self, tensor: Any, as_it_is: bool = False) -> int:
         if not (as_it_is or tensor.is_contiguous()):
             tensor, self.copied = tensor.contiguous(), True
         self.held.append(tensor)
         return tensor.data_ptr()
+
+
+def bound(operands: TokenRule | PackedWeight) -> tuple[bytes, object]:
+    """The operands as the C++ reads them, and whatever must stay alive during the call.
+
+    Decoding brings the same ones for every token, and their checks outlast a small kernel. So the
+    result is remembered while their tensors live and stay where they are.
+    """
+    key = tuple([(id(o), o.data_ptr()) if type(o) is Tensor else o for o in operands])
+    if known := _BOUND.get(key):
+        return known
+    binding, tensors = Binding(), [o for o in operands if isinstance(o, Tensor)]
+    result = binding.rule(operands) if isinstance(operands, TokenRule) else binding.weight(operands)
+    if not binding.copied and tensors and all(type(t) is Tensor for t in tensors):
+        _BOUND[key] = result, [weakref.ref(t, lambda _: _BOUND.pop(key, 0)) for t in tensors]
+    return result, binding

@@ -96,6 +96,8 @@ def matmul(
 
 
 def _checked(name: str, x: Any, shape: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
-    if x is None or x.shape != shape or x.dtype not in dtypes or not x.is_cpu or not x.data_ptr():
-        check(name, x, tuple(shape), *dtypes)  # of those, only an empty tensor passes
+    usual = x is not None and x.shape == shape and x.dtype in dtypes and x.is_cpu
+    # A freed storage has no address, unless the tensor begins at an offset into it.
+    if not usual or not x.data_ptr() or x.storage_offset():
+        check(name, x, tuple(shape), *dtypes)
     return x.resolve_neg().contiguous()

@@ -5,20 +5,20 @@ from torch import Tensor
 
 from ..operands import FLOAT_DTYPES, Norm, PackedWeight, TokenRule
 from . import calls
-from .binding import Binding, check_bits, check_fit
+from .binding import bound, check_bits, check_fit
 
 
 def quantize(x: Tensor, rule: TokenRule, norm: Norm | None = None) -> tuple[Tensor, Tensor]:
     """Tokens (M, width) to int8 codes (M, rows * columns) and float32 scales (M,)."""
-    binding = Binding()
-    return calls.quantize(x, norm, rule, binding.once(binding.rule, rule))
+    native, _held = bound(rule)
+    return calls.quantize(x, norm, rule, native)
 
 
 def accumulate(codes: Tensor, bits: int, weight: PackedWeight) -> Tensor:
     """The exact int32 sums (M, N) of token codes times integer weights, plus `quant_bias`."""
     check_bits(bits)
-    binding = Binding()
-    return calls.matmul(codes, None, bits, None, torch.int32, weight, binding.weight(weight))
+    native, _held = bound(weight)
+    return calls.matmul(codes, None, bits, None, torch.int32, weight, native)
 
 
 def matmul(
@@ -33,13 +33,11 @@ def matmul(
     if dtype not in FLOAT_DTYPES:
         raise TypeError(f"the output dtype must be one of {FLOAT_DTYPES}, not {dtype}")
     check_bits(bits)
-    binding = Binding()
-    bound = binding.once(binding.weight, weight)
-    return calls.matmul(codes, token_scale, bits, bias, dtype, weight, bound)
+    native, _held = bound(weight)
+    return calls.matmul(codes, token_scale, bits, bias, dtype, weight, native)
 
 
 def linear(x: Tensor, rule: TokenRule, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     check_fit(rule, weight)
-    binding = Binding()
-    bound = binding.once(binding.rule, rule), binding.once(binding.weight, weight)
-    return calls.linear(x, bias, rule.width, weight.out_features, *bound)
+    (native_rule, _held), (native_weight, _also_held) = bound(rule), bound(weight)
+    return calls.linear(x, bias, rule.width, weight.out_features, native_rule, native_weight)
