@@ -145,3 +145,20 @@ def test_4096_by_4096_holds_at_most_4_1_bits_a_weight():
         t.data_ptr(): t.untyped_storage().nbytes() for t in held if isinstance(t, torch.Tensor)
     }
     assert sum(storages.values()) == layer.weight.nbytes <= 4.1 / 8 * 4096**2
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+@pytest.mark.parametrize(
+    ("cause", "call"),
+    [
+        ("vmap", lambda layer, x: torch.vmap(layer)(x)),
+        ("torch.func", lambda layer, x: torch.func.jacrev(layer)(x)),
+        ("sparse_coo input", lambda layer, x: layer(x.to_sparse())),
+        ("nested input", lambda layer, x: layer(torch.nested.nested_tensor([x, x[:1]]))),
+    ],
+)
+def test_input_without_plain_memory_is_refused_by_name(cause, call, grad_mode):
+    layer = quantized_linear(CONFIGS["w4a4"])[0]
+    refused = pytest.raises(NotImplementedError, match=f"{cause}.*dequantize")
+    with torch.set_grad_enabled(grad_mode), refused:
+        call(layer, torch.randn(3, 256))

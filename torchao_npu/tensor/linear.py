@@ -26,19 +26,28 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
     spec = weight.spec
     if spec.transposed != transposed or spec.experts is not None:
         raise weight._unsupported("a matmul along any axis but a 2-D weight's input axis")
-    if not isinstance(x, QuantizedActivation):
-        check_input(x, weight)
-    elif x.fingerprint != spec.fingerprint or x.qdata.device != weight.qdata.device:
-        check_input(x, weight)
-        raise ValueError(
-            "This QuantizedActivation was made with another transform or activation rule "
-            "than the weight's; quantize the float input for this weight."
-        )
-    if bias is not None:
-        _check_bias(bias, weight)
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _StraightThrough.apply(x, weight, bias)
-    return _forward(x, weight, bias)
+    try:
+        if not isinstance(x, QuantizedActivation):
+            check_input(x, weight)
+        elif x.fingerprint != spec.fingerprint or x.qdata.device != weight.qdata.device:
+            check_input(x, weight)
+            raise ValueError(
+                "This QuantizedActivation was made with another transform or activation rule "
+                "than the weight's; quantize the float input for this weight."
+            )
+        if bias is not None:
+            _check_bias(bias, weight)
+        if torch.is_grad_enabled() and (x.requires_grad or getattr(bias, "requires_grad", False)):
+            return _StraightThrough.apply(x, weight, bias)
+        return _forward(x, weight, bias)
+    except RuntimeError as error:
+        # These are rare, and looking for them beforehand would slow every call.
+        if torch._C._are_functorch_transforms_active():
+            raise weight._unsupported("torch.func's transforms, such as vmap") from error
+        if x.layout is not torch.jagged and (x.is_nested or x.layout is not torch.strided):
+            kind = "strided nested" if x.is_nested else x.layout
+            raise weight._unsupported(f"{kind} input") from error
+        raise
 
 
 def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
