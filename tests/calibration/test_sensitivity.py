@@ -44,6 +44,18 @@ class Ending(nn.Module):
         return self.end(self.blocks(x))
 
 
+def test_best_says_when_it_gets_no_gradient():
+    def exhausted(y):
+        if y.requires_grad:
+            raise RuntimeError("out of memory")
+        return y
+
+    with pytest.warns(UserWarning, match="No gradient.*out of memory"):
+        tn.calibrate_(
+            Ending(exhausted), tn.NPUW4A4Config(), torch.randn(6, 99, 64).unbind(), effort="best"
+        )
+
+
 @pytest.mark.parametrize("end", [torch.argmax, torch.relu_, torch.Tensor.numpy, lambda y: None])
 def test_best_takes_a_model_that_ends_in_anything(end):
     data = torch.randn(6, 99, 64).unbind()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchao_npu.calibration import balance, solver
+from torchao_npu.calibration import balance, factorizations, solver
 from torchao_npu.calibration.statistics import Products
 from torchao_npu.layouts import LAYOUTS
 from torchao_npu.tensor.rounding import round_weight
@@ -58,3 +58,17 @@ def test_kronecker_factors_undo_a_kronecker_imbalance():
     ours, plain = (t.apply(x).norm() * t.apply_to_weight(weight).norm() for t in (fitted, rotation))
     least = torch.linalg.svdvals(skew).sum() * 4000  # what a dense transform could reach
     assert ours < 1.02 * least < 0.9 * plain
+
+
+@pytest.mark.parametrize("lowest", [1.0, -0.3])
+def test_the_damped_solver_agrees_with_float64_and_keeps_its_arguments(lowest):
+    gram = torch.diag(torch.linspace(lowest, 2, 50))
+    basis = torch.linalg.qr(torch.randn(50, 50)).Q
+    gram, right_side = basis @ gram @ basis.T, torch.randn(50, 3)
+    before = gram.clone(), right_side.clone()
+    found = factorizations.damped_solver(gram, 0.1)(right_side)
+    # An indefinite matrix takes four times the damping.
+    extra = gram.diagonal().mean() * (0.1 if lowest > 0 else 0.4)
+    wanted = torch.linalg.solve((gram + extra * torch.eye(50)).double(), right_side.double())
+    torch.testing.assert_close(found.double(), wanted, rtol=1e-3, atol=1e-3)
+    assert all(map(torch.equal, before, (gram, right_side)))

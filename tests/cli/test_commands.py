@@ -15,7 +15,6 @@ from torchao_npu.calibration import run, sampling
 from torchao_npu.checkpoints.loading import load_tokenizer
 from torchao_npu.evaluation.text import read_windows
 from torchao_npu.kernels import cpu
-from torchao_npu.layers import slots
 
 
 @pytest.fixture
@@ -67,12 +66,8 @@ def test_streamed_calibration_equals_the_api_and_holds_one_float_block(
     held = []
 
     def watched(self, *arguments, real=run._Run._calibrate_block, **options):
-        held.append(
-            sum(
-                type(s.weight) is torch.nn.Parameter and not s.weight.is_meta
-                for s in slots(self.source.model.model)
-            )
-        )
+        floats = (p for p in self.source.model.parameters() if type(p) is torch.nn.Parameter)
+        held.append(sum(p.dim() == 2 and not p.is_meta for p in floats))  # embeddings too
         real(self, *arguments, **options)
 
     monkeypatch.setattr(run._Run, "_calibrate_block", watched)

@@ -1,7 +1,7 @@
 """Calibration text that a language model writes itself."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..config import MarlinQQQConfig, NPUW8A8Config
 from ..layers import is_router, slots
 from ..models.caches import cache_keyword
+from ..models.copies import borrowed_tables
 from ..progress import progress
 from ..quantize import quantize_weight
 from ..tensor import AffineQuantizedTensor
@@ -71,10 +72,7 @@ def _draft(source: Source, device: torch.device) -> Iterator[None]:
     small = sum(slot.weight.numel() for slot in layers) < _SMALL_MODEL_WEIGHTS
     config = NPUW8A8Config(rotation="kronecker") if small else MarlinQQQConfig(128)
     dtype = torch.float32 if device.type == "cpu" else None  # CPUs are slow at 16 bits
-    tables: list[Any] = [t for m in source.model.modules() for t in (m._parameters, m._buffers)]
-    with ExitStack() as undo:
-        for table in tables:
-            undo.callback(table.update, dict(table))
+    with borrowed_tables(source.model.modules()) as tables:
         for slot in layers:
             if not isinstance(slot.weight, AffineQuantizedTensor):
                 source.load(slot.module)

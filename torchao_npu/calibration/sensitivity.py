@@ -4,13 +4,15 @@ A block's plain squared error is dominated by large channels that later layers h
 """
 
 import math
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..models.copies import borrowed_tables
 from ..progress import progress
 from .batches import Batch
 from .calls import Chain, Sample, capture, finish, first_tensor
@@ -65,7 +67,12 @@ def _last_gradient(
         try:
             output = finish(source.model, chain, sample.batch, hidden.requires_grad_().clone())
             return _gradient(_probe(output, sample, generator), hidden)
-        except (RuntimeError, AttributeError):  # foreign code, which may not end in a tensor
+        except (RuntimeError, AttributeError) as error:  # foreign code may not end in a tensor
+            warnings.warn(
+                f"No gradient of the model's output could be taken ({error}), so effort='best' "
+                "counts all of a block's errors alike, which gains less.",
+                stacklevel=2,
+            )
             return None
 
 
@@ -73,13 +80,10 @@ def _last_gradient(
 def _differentiable_around(model: nn.Module, chain: Chain) -> Iterator[None]:
     """Autograd cannot use a tensor that was made under inference_mode, so those are copied."""
     inside = {module for block in chain.blocks for module in block.modules()}
-    around = (module for module in model.modules() if module not in inside)
-    tables: list[Any] = [table for m in around for table in (m._parameters, m._buffers)]
-    with ExitStack() as undo:
+    with borrowed_tables(module for module in model.modules() if module not in inside) as tables:
         for table in tables:
             for name, tensor in table.items():
                 if tensor is not None and tensor.is_inference():
-                    undo.callback(table.update, {name: tensor})
                     table[name] = tensor.clone()
         yield
 

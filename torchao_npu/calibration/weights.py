@@ -11,7 +11,7 @@ from ..config import describe
 from ..layers import Slot, is_layer
 from ..layouts import Plain
 from ..tensor import AffineQuantizedTensor
-from ..tensor.rounding import shortened
+from ..tensor.rounding import shortened, static_bias
 from .factorizations import damped_solver
 from .recipe import InputFit, Recipe
 from .solver import solve
@@ -44,11 +44,8 @@ class Solved:
         extras: dict[str, Any] = {"bias_correction": self.constant}
         if fit.static_scale is not None and fit.static_offset is not None:
             plain = plain._replace(scale=shortened(plain.scale))
-            total = -fit.static_offset * plain.codes.sum(-1)
-            if self.constant is not None:
-                step = plain.scale[..., 0] * fit.static_scale
-                total += self.constant / step.where(step > 0, torch.inf)
-            quant_bias = total.round().clamp(-(2**30), 2**30).int()
+            step = plain.scale[..., 0] * fit.static_scale
+            quant_bias = static_bias(plain.codes, step, fit.static_offset, self.constant)
             extras = {"static_scale": fit.static_scale, "static_offset": fit.static_offset}
             extras["quant_bias"] = quant_bias[0] if is_layer(self.slot.module) else quant_bias
         if is_layer(self.slot.module):

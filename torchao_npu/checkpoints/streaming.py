@@ -49,7 +49,7 @@ class StreamedModel:
 
     @contextmanager
     def running_only(self, blocks: list[nn.Module]) -> Iterator[None]:
-        """Free the embeddings and the head, unless `blocks` hold them, and read them again after."""
+        """Free the embeddings and the head, unless `blocks` hold them, and reread them after."""
         needed = {parameter for block in blocks for parameter in block.parameters()}
         idle = self._embeddings.keys() - needed
         try:

@@ -51,6 +51,7 @@ def _pieces(path: Path) -> Generator[str, None, None]:
         with path.open(encoding="utf-8-sig") as file:
             if path.suffix.lower() in _JSON_LINES:
                 yield from _records(file, path)
+                return
             for piece in iter(lambda: file.read(_CHUNK), ""):
                 if "\0" in piece:
                     raise UnicodeError

@@ -64,6 +64,14 @@ def shortened(scale: Tensor) -> Tensor:
     return ((scale.contiguous().view(torch.int32) + 0x80) & ~0xFF).view(torch.float32)
 
 
+def static_bias(codes: Tensor, step: Tensor, offset: Tensor, constant: Tensor | None) -> Tensor:
+    """A static layer's `quant_bias`, in output steps: `constant`, less what `offset` adds."""
+    total = -offset * codes.sum(-1).to(step.dtype)
+    if constant is not None:
+        total += constant / step.where(step > 0, torch.inf)
+    return total.round().clamp(-(2**30), 2**30).int()
+
+
 def split_group_scales(
     codes: Tensor, scale: Tensor, step: Rounder = torch.Tensor.float
 ) -> tuple[Tensor, Tensor]:

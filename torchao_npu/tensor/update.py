@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..layouts import GROUP_SIZE, Layout, Plain
 from ..transforms import Transform
-from .rounding import round_weight, shortened
+from .rounding import round_weight, shortened, static_bias
 from .weight import AffineQuantizedTensor
 
 # A row gets new scales once the old ones would clip this much, as a mean square in steps.
@@ -28,10 +28,10 @@ def updated(old: AffineQuantizedTensor, change: Tensor) -> AffineQuantizedTensor
         assert old.quant_bias is not None
         plain = plain._replace(scale=shortened(plain.scale))
         steps = [each.scale[..., 0].double() * old.static_scale for each in (before, plain)]
-        offsets = [old.static_offset * each.codes.sum(-1).double() for each in (before, plain)]
-        total = (old.quant_bias + offsets[0]) * steps[0] + constant
-        total = total / steps[1].where(steps[1] > 0, torch.inf) - offsets[1]
-        tensors["quant_bias"] = total.round().clamp(-(2**30), 2**30).int()
+        kept = (old.quant_bias + old.static_offset * before.codes.sum(-1).double()) * steps[0]
+        tensors["quant_bias"] = static_bias(
+            plain.codes, steps[1], old.static_offset, kept + constant
+        )
     elif old.shift is not None:
         known = old.bias_correction
         tensors["bias_correction"] = constant if known is None else known + constant
