@@ -11,8 +11,8 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's parameters
 def bypass_for_large_tensors() -> None:
     """For the rest of the process. Smaller ones come and go too often to be mapped each time."""
     if _GLIBC:
-        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 8 << 20)
-        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 64 << 20)
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 4 << 20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 32 << 20)
 
 
 def trim() -> None:
