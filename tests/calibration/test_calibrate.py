@@ -15,10 +15,11 @@ from support import (
 )
 from torch import nn
 from torchao.quantization import FqnToConfig, quantize_
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
 import torchao_npu as tn
 from torchao_npu.calibration import descent, run, sampling, workbench
+from torchao_npu.calibration.batches import check_batches
 
 DATA, UNSEEN = token_ids(24, 64), token_ids(8, 64, seed=1)
 
@@ -321,3 +322,46 @@ def test_a_misspelled_layer_is_named():
     rules = OrderedDict({"model.layers.0.mlp.dwon_proj": None, "_default": CONFIGS["w4a4"]})
     with pytest.warns(UserWarning, match="dwon_proj"):
         calibrated(tiny_model(num_hidden_layers=1), FqnToConfig(rules))
+
+
+def test_a_channel_that_the_data_left_dead_does_no_harm_when_it_wakes():
+    exact, x = nn.Linear(64, 64).requires_grad_(False), torch.randn(600, 64)
+    model, _ = calibrated(exact, batches=[x * (torch.arange(64) > 0)])
+    errors = [relative_error(each(x), exact(x)) for each in (model, without_data(exact))]
+    assert errors[0] < 1.3 * errors[1]
+
+
+def test_plenty_of_data_that_is_all_alike_gets_a_warning(recwarn):
+    calibrated(tiny_model())
+    assert not [each for each in recwarn if "accuracy" in str(each.message)]
+    with pytest.warns(UserWarning, match="14 layers.*more varied data"):
+        _, report = calibrated(tiny_model(), batches=[DATA * 0 + 5])
+    assert {layer.note for layer in report} == {"singular inputs"}
+
+
+def tiny_t5():
+    config = AutoConfig.for_model(
+        "t5", vocab_size=320, d_model=64, d_ff=64, num_layers=1, decoder_start_token_id=0
+    )
+    return AutoModelForSeq2SeqLM.from_config(config)
+
+
+@pytest.mark.parametrize("batch", [DATA, {"input_ids": DATA, "labels": DATA}])
+def test_an_encoder_decoder_takes_labels_or_bare_ids(batch):
+    report = tn.calibrate_(tiny_t5(), CONFIGS["w4a8"], [batch])
+    assert len(report) == 16 and not report.unreached
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "batch", "context"),
+    [
+        ("mpt", {"max_seq_len": 40}, DATA, 40),
+        ("roberta", {"max_position_embeddings": 64}, DATA, 62),
+        ("bart", {"max_position_embeddings": 40}, {"input_ids": DATA[:, :9], "labels": DATA}, 40),
+    ],
+)
+def test_every_kind_of_context_is_checked(family, options, batch, context):
+    with torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.for_model(family, **options))
+    with pytest.raises(ValueError, match=f"context is {context};"):
+        check_batches(model, [batch])

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from support import kl_divergence, tiny_model, token_ids
@@ -59,5 +61,14 @@ def test_best_says_when_it_gets_no_gradient():
 @pytest.mark.parametrize("end", [torch.argmax, torch.relu_, torch.Tensor.numpy, lambda y: None])
 def test_best_takes_a_model_that_ends_in_anything(end):
     data = torch.randn(6, 99, 64).unbind()
-    report = tn.calibrate_(Ending(end), tn.NPUW4A4Config(), data, effort="best")
+    with contextlib.nullcontext() if end is torch.relu_ else pytest.warns(match="No gradient"):
+        report = tn.calibrate_(Ending(end), tn.NPUW4A4Config(), data, effort="best")
     assert [layer.error < 0.2 for layer in report] == [True, True]
+
+
+@pytest.mark.filterwarnings("ignore:No gradient")
+def test_best_takes_blocks_whose_last_axis_varies():
+    pool = nn.AdaptiveAvgPool2d(1)
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), pool, nn.Flatten(), nn.Linear(32, 8))
+    images = [torch.randn(16, 3, size, size) for size in range(8, 14)]
+    assert tn.calibrate_(model, tn.NPUW4A4Config(), images, effort="best")[0].error < 0.3

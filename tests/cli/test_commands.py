@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-from support import TEXT, token_ids
-from transformers import AutoModelForCausalLM
+from support import TEXT, tiny_tokenizer, token_ids
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import torchao_npu as tn
 from torchao_npu import cli
@@ -201,3 +201,29 @@ def test_doctor_checks_each_back_end_and_notices_a_fault(command, npu, monkeypat
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(npu, "pack", lambda values, real=npu.pack: real(values.flip(-1)))
     assert "FAILED" in command("doctor", status=1)
+
+
+def test_an_embedding_that_blocks_are_given_stays_in_memory(command):
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = AutoConfig.for_model(
+        "deberta-v2", **sizes, num_attention_heads=2, relative_attention=True, pos_att_type=["c2p"]
+    )
+    for part in (exact := AutoModel.from_config(config), tiny_tokenizer()):
+        part.save_pretrained("deberta")
+    assert "14 layers calibrated" in command("quantize deberta out --calibration text.txt")
+    tables = (
+        m.embeddings.word_embeddings.weight for m in (exact, AutoModel.from_pretrained("out"))
+    )
+    assert torch.equal(*tables)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "quantize float out --calibration-windows 3",
+        "generate float Hi --max-new-tokens 1 --scheme float --calibration text.txt",
+    ],
+)
+def test_an_option_without_effect_is_named(command, capsys, line):
+    assert cli.main(line.split()) == 0
+    assert re.search(r"warning: --calibration\S* has no effect", capsys.readouterr().err)

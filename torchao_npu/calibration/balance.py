@@ -13,7 +13,7 @@ from torch import Tensor
 from ..transforms import Transform
 from .factorizations import power
 
-_FLOOR = 1e-4  # keeps a dead channel's scale within 10x of what its weights ask for
+_FLOOR = 1e-4  # keeps a faint channel's scale within 10x of what its weights ask for
 _SHRINK = 0.05  # pulls the Kronecker factors towards plain rotations
 _ROUNDS = 2
 
@@ -31,6 +31,8 @@ def channel_scales(
             torch.zeros(int(ties.max()) + 1).to(x).index_add_(0, ties, x)[ties]
             for x in (inputs, weights)
         )
+    # Data says nothing of a dead channel. Scaled up, it would swamp any token in which it woke.
+    inputs = inputs.where(inputs > 0, inputs.sum() / inputs.count_nonzero().clamp(min=1))
     inputs, weights = (x / (x.mean() + 1e-30) + _FLOOR for x in (inputs, weights))
     logs = (weights.log() * (1 - tilt) - inputs.log() * tilt) / 2
     return (logs - logs.mean()).exp()

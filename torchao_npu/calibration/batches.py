@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..models.caches import context_length
+
 _PIECE_TOKENS = 512
 _HELD_OUT_EVERY = 6
 _SURVEYED_PIECES = 16
@@ -38,7 +40,8 @@ class Batch:
             tensor.shape != ids.shape for tensor in _tensors(self.inputs)
         ):
             return self
-        return replace(self, inputs=_map(self.inputs, lambda tensor: tensor[:, -_PROBE_TOKENS:]))
+        inputs = _map(self.inputs, lambda tensor: tensor[:, -_PROBE_TOKENS:].contiguous())
+        return replace(self, inputs=inputs)
 
 
 def check_batches(model: nn.Module, batches: Iterable[Any]) -> list[Inputs]:
@@ -103,6 +106,12 @@ def _checked(model: Any, batch: Any, label: str) -> Inputs:
     if ids.dim() == 1:
         return _checked(model, _map(named, lambda tensor: tensor[None]), label)
     _check_ids(model, ids, mask, label)
+    if model.config.is_encoder_decoder:
+        if not named.keys() & {"labels", "decoder_input_ids", "decoder_inputs_embeds"}:
+            named |= {"decoder_input_ids": ids, "decoder_attention_mask": mask}
+        for key in ("labels", "decoder_input_ids"):
+            if isinstance(targets := named.get(key), Tensor):
+                _check_length(model, targets.shape[-1], label)
     return named
 
 
@@ -122,8 +131,13 @@ def _check_ids(model: Any, ids: Tensor, mask: Any, label: str) -> None:
 
 
 def _check_length(model: Any, length: int, label: str) -> None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if context and length > context:
+    context = context_length(model.config)
+    for name, table in model.named_modules():
+        # RoBERTa and its kin count positions from after their padding index.
+        reserved = getattr(table, "padding_idx", None) if "position" in name else None
+        if reserved is not None and getattr(table, "num_embeddings", None) == context:
+            context -= reserved + 1
+    if length > context:
         raise ValueError(
             f"{label} has {length} tokens a row, but the model's context is {context}; "
             "cut the text into shorter windows."

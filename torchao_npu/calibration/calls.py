@@ -64,6 +64,13 @@ def finish(model: nn.Module, chain: Chain, batch: Batch, hidden: Tensor) -> Any:
         return run_batch(model, batch.inputs)
 
 
+def tensors_used(chain: Chain, samples: list[Sample]) -> set[Tensor]:
+    """The blocks' own parameters, and their arguments, which may be the model's parameters too."""
+    leaves = tree_leaves([list(sample.arguments.values()) for sample in samples])
+    owned = {parameter for block in chain.blocks for parameter in block.parameters()}
+    return owned | {leaf for leaf in leaves if isinstance(leaf, nn.Parameter)}
+
+
 def first_tensor(tree: Any) -> Any:
     return next((leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)), None)
 

@@ -19,6 +19,7 @@ from .workbench import Workbench
 
 # An input that cannot be rotated online keeps 4 bits if its squared error grows by less.
 _TOLERATED_GROWTH = 1.5
+SINGULAR = "singular inputs"
 
 
 def calibrate_group(bench: Workbench, group: Group, recipe: Recipe) -> list[Solved]:
@@ -28,6 +29,8 @@ def calibrate_group(bench: Workbench, group: Group, recipe: Recipe) -> list[Solv
     if not fitter.reached:
         return []
     recipe, fit = _fit_input(fitter, recipe)
+    if fitter.moments.is_singular():
+        recipe = replace(recipe, note="; ".join(filter(None, (recipe.note, SINGULAR))))
     del fitter  # its statistics are large
     heap.trim()
     return install(bench, solve_group(bench, group, recipe, fit))

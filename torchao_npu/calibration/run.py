@@ -24,9 +24,9 @@ from ..transforms import without_autocast
 from . import ranks
 from .batches import Batch, check_batches, cut_into_pieces
 from .budget import budget_left, spend_budget
-from .calls import Sample, capture
+from .calls import Sample, capture, tensors_used
 from .descent import improve
-from .group import calibrate_group, measure
+from .group import SINGULAR, calibrate_group, measure
 from .limits import limit_to_foldable, make_recipe
 from .recipe import Recipe
 from .report import LayerReport, Report
@@ -118,11 +118,11 @@ def calibrate_streamed(
         run = _Run(source, recipes, where, effort, seed)
         try:
             run.calibrate(structure, pieces)
+            if exportable:
+                source.load(model)  # scales may fold into layers that stay in float
+                fold_scales_(model, wiring)
         except BaseException as error:
             raise _with_progress(error, run.report, len(recipes)) from error
-        if exportable:
-            source.load(model)  # scales may fold into layers that stay in float
-            fold_scales_(model, wiring)
     _warn_of_thin_data(run.report, pieces)
     run.report.seconds = time.perf_counter() - started
     return run.report
@@ -154,7 +154,7 @@ class _Run:
                     with self.source.paging():
                         model, share = self.source.model, ranks.own_share(batches)
                         samples = [sample for b in share for sample in capture(model, chain, b)]
-                    in_chain.enter_context(self.source.running_only(chain.blocks))
+                    in_chain.enter_context(self.source.keeping_only(tensors_used(chain, samples)))
                 groups = [
                     part
                     for group in structure.groups.get(block, ())
@@ -259,6 +259,13 @@ def _warn_of_thin_data(report: Report, batches: list[Batch]) -> None:
         warnings.warn(
             f"{len(thin)} layers, such as {thin[0]}, saw fewer tokens than they have inputs, "
             "which costs accuracy; calibrate on about 16,000 tokens.",
+            stacklevel=4,
+        )
+    elif alike := [layer.name for layer in report if SINGULAR in layer.note]:
+        warnings.warn(
+            f"The inputs of {len(alike)} layers, such as {alike[0]}, varied in at most half of "
+            "their directions. That costs accuracy if real inputs vary more; "
+            "calibrate on more varied data.",
             stacklevel=4,
         )
     elif len(batches) == 1:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..config import MarlinQQQConfig, NPUW8A8Config
 from ..layers import is_router, slots
-from ..models.caches import cache_keyword
+from ..models.caches import cache_keyword, context_length
 from ..models.copies import borrowed_tables
 from ..progress import progress
 from ..quantize import quantize_weight
@@ -43,7 +43,7 @@ def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]
     ids = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
     vocabulary = model.get_input_embeddings().num_embeddings
     start = next((i for i in ids if isinstance(i, int) and 0 <= i < vocabulary), 0)
-    length = min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH)
+    length = min(_LENGTH, context_length(model.config))
     generator = torch.Generator().manual_seed(seed)
     keyword = cache_keyword(model)
     rounds: list[list[Tensor]] = []

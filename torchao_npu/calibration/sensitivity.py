@@ -30,8 +30,27 @@ def output_metrics(
 ) -> dict[nn.Module, Tensor]:
     """For each block `L`, where `|error @ L|^2` is in proportion to the harm that an error does.
 
-    Empty if no gradient reaches the chain. Every rank computes the same.
+    Empty, with a warning, if no gradient passes through the chain. Every rank computes the same.
     """
+    try:
+        moments = _gradient_moments(source, chain, batches, device, seed)
+    except (RuntimeError, AttributeError) as error:  # foreign code, which may not end in a tensor
+        warnings.warn(
+            f"No gradient of the model's output could be taken ({error}), so effort='best' "
+            "counts all of a block's errors alike, which gains less.",
+            stacklevel=2,
+        )
+        return {}
+    return {
+        block: damped_cholesky(moment / moment.diagonal().mean(), _DAMPING)
+        for block, moment in moments.items()
+        if isinstance(moment, Tensor) and moment.isfinite().all() and moment.any()
+    }
+
+
+def _gradient_moments(
+    source: Source, chain: Chain, batches: list[Batch], device: torch.device, seed: int
+) -> dict[nn.Module, Any]:
     moments: dict[nn.Module, Any] = dict.fromkeys(chain.blocks, 0)
     generator = torch.Generator().manual_seed(seed)
     for batch in progress(batches[:: math.ceil(len(batches) / _BATCHES)], "Probing", "batch"):
@@ -44,36 +63,22 @@ def output_metrics(
                     hidden.append(_run(block, sample, hidden[-1], device).cpu())
             gradient = _last_gradient(source, chain, sample, hidden.pop(), generator)
             for block in reversed(chain.blocks):
-                if gradient is None:
-                    return {}
                 tokens = without_padding(gradient, sample).to(device)
                 tokens = tokens * token_weights(tokens)
                 moments[block] += (tokens.mT @ tokens).cpu()
                 if (x := hidden.pop()) is not None:
                     with source.holding(block), torch.enable_grad():
                         y = _run(block, sample, x.requires_grad_(), device)
-                        gradient = _gradient((y * gradient.to(y)).sum(), x)
-    return {
-        block: damped_cholesky(moment / moment.diagonal().mean(), _DAMPING)
-        for block, moment in moments.items()
-        if isinstance(moment, Tensor) and moment.isfinite().all() and moment.any()
-    }
+                        gradient = torch.autograd.grad(y, x, gradient.to(y))[0]
+    return moments
 
 
 def _last_gradient(
     source: Source, chain: Chain, sample: Sample, hidden: Tensor, generator: torch.Generator
-) -> Tensor | None:
+) -> Tensor:
     with _differentiable_around(source.model, chain), source.paging(), torch.enable_grad():
-        try:
-            output = finish(source.model, chain, sample.batch, hidden.requires_grad_().clone())
-            return _gradient(_probe(output, sample, generator), hidden)
-        except (RuntimeError, AttributeError) as error:  # foreign code may not end in a tensor
-            warnings.warn(
-                f"No gradient of the model's output could be taken ({error}), so effort='best' "
-                "counts all of a block's errors alike, which gains less.",
-                stacklevel=2,
-            )
-            return None
+        output = finish(source.model, chain, sample.batch, hidden.requires_grad_().clone())
+        return torch.autograd.grad(_probe(output, sample, generator), hidden)[0]
 
 
 @contextmanager
@@ -101,7 +106,3 @@ def _probe(output: Any, sample: Sample, generator: torch.Generator) -> Tensor:
         return (values * noise).sum()
     logs = values.log_softmax(-1)
     return (logs * (noise * (logs.detach() / 2).exp())).sum()
-
-
-def _gradient(value: Tensor, x: Tensor) -> Tensor | None:
-    return torch.autograd.grad(value, x, allow_unused=True)[0] if value.requires_grad else None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..layers import slots
 
@@ -17,8 +17,8 @@ class Source(NamedTuple):
     model: nn.Module
     load: Callable[[nn.Module], None] = _nothing  # brings in the weights under a module
     release: Callable[[nn.Module], None] = _nothing  # frees those that are still in float
-    # Frees the embeddings while only these blocks run.
-    running_only: Callable[[list[nn.Module]], AbstractContextManager[Any]] = nullcontext
+    # Frees the embeddings for a while, except any among these tensors.
+    keeping_only: Callable[[set[Tensor]], AbstractContextManager[Any]] = nullcontext
 
     @contextmanager
     def holding(self, module: nn.Module) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Sums over tokens. Their size does not depend on the number of tokens."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -59,6 +61,14 @@ class Products:
         if not all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in self._tensors()):
             raise ValueError("the model's activations are NaN or infinite on these batches")
         return self
+
+    def is_singular(self) -> bool:
+        """Whether enough tokens still span at most half of the directions, in some channels."""
+        every = math.ceil(len(self.gram) / _PANEL)
+        gram = self.gram[::every, ::every].cpu().double()
+        sizes = gram.diagonal().sqrt().clamp(min=1e-30)
+        rank = torch.linalg.matrix_rank(gram / sizes.outer(sizes), atol=1e-4, hermitian=True)
+        return bool(2 * rank <= len(gram) <= float(self.weight))
 
     def take_pull(self, exact: Tensor, weight: Tensor) -> Tensor:
         """The sum of `x.T @ (other @ exact.T - x @ weight.T)`. Frees `cross`."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..layouts import GROUP_SIZE, Plain
+from ..layouts import Plain
 from ..transforms import Transform
 from .factorizations import on_host
 from .inputs import FEEDBACK_GAIN
@@ -122,8 +122,8 @@ class TrainableRounding:
             rounded = fit.rounded(x.detach().flatten(0, -2)).view(z.shape)
             self.shared = x, z + (rounded - z).detach()
         levels = codes + (to_codes(codes, fit.scheme.layout.bits) - codes).detach()
-        if (groups := layer.plain.group_scale) is not None:
-            levels = levels * groups[0].repeat_interleave(GROUP_SIZE, -1)[:, : codes.shape[1]]
+        if layer.plain.group_scale is not None:
+            levels = levels * layer.plain.group_factors()[0]
         y = F.linear(self.shared[1], levels) * (layer.plain.scale[0] * self.logs[index].exp()).mT
         return y if layer.constant is None else y + layer.constant
 

@@ -73,7 +73,9 @@ class Workbench:
         exact = without_padding(self.exact_output(sample), sample)
         size = exact.square().sum(-1)
         gaps = without_padding(output, sample) - exact
-        errors = (gaps if self.metric is None else gaps @ self.metric).square().sum(-1)
+        if self.metric is not None and len(self.metric) == gaps.shape[-1]:
+            gaps = gaps @ self.metric
+        errors = gaps.square().sum(-1)
         return (errors / size.clamp(min=float(size.median()) + 1e-30)).mean()
 
     def exact_inputs(self, group: Group, sample: Sample) -> list[Reading]:

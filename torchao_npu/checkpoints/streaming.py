@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import heap
 from ..layers import skip_head, slots
@@ -48,9 +48,8 @@ class StreamedModel:
         heap.trim()
 
     @contextmanager
-    def running_only(self, blocks: list[nn.Module]) -> Iterator[None]:
-        """Free the embeddings and the head, unless `blocks` hold them, and reread them after."""
-        needed = {parameter for block in blocks for parameter in block.parameters()}
+    def keeping_only(self, needed: set[Tensor]) -> Iterator[None]:
+        """Free the embeddings and the head, unless they are `needed`, and reread them after."""
         idle = self._embeddings.keys() - needed
         try:
             for parameter in idle:  # emptied in place, so that ties hold

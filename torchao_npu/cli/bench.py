@@ -20,11 +20,13 @@ from ..evaluation.timing import read_bandwidth
 from ..extras import require
 from ..kernels import MAX_WIDTH
 from ..layers import skip_head
+from ..models.caches import context_length
 from ..models.copies import twin
 from ..models.fusion import fuse_where_possible_
 from ..progress import progress
 from ..tables import format_bytes, format_table
-from . import options, schemes
+from . import options, quantizing
+from .models import check_language_model, open_folder
 
 # (N, K) of SmolLM2-135M's and of Llama-3-8B's layers.
 _SHAPES = [(1536, 576), (4096, 4096), (14336, 4096), (4096, 14336)]
@@ -109,13 +111,13 @@ def _layers(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[
 
 
 def _model(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[Any], str]:
-    folder, device = options.open_folder(arguments.model), arguments.device
+    folder, device = open_folder(arguments.model), arguments.device
     if is_quantized(folder):
         raise ValueError(
             f"{arguments.model} is quantized; bench needs the float model as its peer."
         )
     config, dtype = load_config(folder), torch.float32 if device.type == "cpu" else torch.bfloat16
-    if (context := options.context_length(config)) < max(
+    if (context := context_length(config)) < max(
         arguments.prompt_tokens, 16 + arguments.new_tokens
     ):
         raise ValueError(
@@ -126,7 +128,7 @@ def _model(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[A
             model = model_class(config)._from_config(config, dtype=dtype).eval()
     else:
         model = load_model(folder, dtype).to(device)
-    options.check_language_model(model, arguments.model)
+    check_language_model(model, arguments.model)
     models = {str(dtype).removeprefix("torch."): model}
     for name in arguments.schemes or ["w4a4"]:
         models[name] = latest = twin(model)
@@ -135,7 +137,7 @@ def _model(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[A
             models[name := f"{name}, fused norms"] = latest = fused
         if arguments.head == "int8":
             models[f"{name}, int8 head"] = latest = twin(latest)
-            schemes.quantize_head(arguments, latest)
+            quantizing.quantize_head(arguments, latest)
     sizes = arguments.prompt_tokens, arguments.new_tokens, arguments.rounds
     speeds = time_models(models, *sizes, arguments.compile)
     rows = (

@@ -9,8 +9,10 @@ from ..checkpoints.kinds import load_model
 from ..checkpoints.loading import load_config
 from ..evaluation.perplexity import evaluate
 from ..evaluation.text import read_windows
+from ..models.caches import context_length
 from ..progress import progress
 from . import options
+from .models import check_language_model, needed_tokenizer, open_folder
 
 _LINES = {
     "perplexity": "perplexity: {:.3f}",
@@ -34,14 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder = options.open_folder(arguments.model)
-    float_folder = arguments.reference and options.open_folder(arguments.reference)
+    folder = open_folder(arguments.model)
+    float_folder = arguments.reference and open_folder(arguments.reference)
     for role, each in (("model", folder), ("reference", float_folder)):
-        if each and arguments.window > (context := options.context_length(load_config(each))):
+        if each and arguments.window > (context := context_length(load_config(each))):
             raise ValueError(
                 f"The {role}'s context is {context} tokens; pass a --window within it."
             )
-    tokenizer = options.needed_tokenizer(folder)
+    tokenizer = needed_tokenizer(folder)
     windows = read_windows(arguments.text, tokenizer, arguments.window, arguments.windows)
     reference = _load(float_folder, arguments) if float_folder else None
     model = _load(folder, arguments)
@@ -55,5 +57,5 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _load(folder: Path, arguments: argparse.Namespace) -> Any:
     model = load_model(folder, options.running_dtype(arguments))
-    options.check_language_model(model, str(folder))
+    check_language_model(model, str(folder))
     return model.to(arguments.device)

@@ -7,6 +7,7 @@ from ..checkpoints import export_ascend, export_qqq
 from ..checkpoints.kinds import is_quantized, load_model
 from ..checkpoints.loading import load_tokenizer
 from . import options
+from .models import open_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     options.check_output(out, Path(arguments.folder), arguments.overwrite)
     if arguments.format == "qqq" and (arguments.dtype == "bfloat16" or size > 1):
         raise ValueError("QQQ folders are float16 and for one rank; leave out the other options.")
-    folder = options.open_folder(arguments.folder)
+    folder = open_folder(arguments.folder)
     if not is_quantized(folder):
         raise ValueError(f"{arguments.folder} is a float model; run `quantize --exportable` first.")
     model = load_model(folder)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.kinds import is_quantized, load_model
 from ..checkpoints.loading import load_config
+from ..models.caches import context_length
 from ..models.fusion import fuse_where_possible_
-from . import options, schemes
+from . import options, quantizing, schemes
+from .models import check_language_model, needed_tokenizer, open_folder, print_size_and_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,24 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty; give the model some text.")
-    folder = options.open_folder(arguments.model)
-    tokenizer = options.needed_tokenizer(folder)
+    folder = open_folder(arguments.model)
+    tokenizer = needed_tokenizer(folder)
     inputs = _encode(tokenizer, arguments.prompt)
-    length, context = inputs["input_ids"].shape[1], options.context_length(load_config(folder))
+    length, context = inputs["input_ids"].shape[1], context_length(load_config(folder))
     if length >= context:
         raise ValueError(f"The prompt has {length} tokens, but the model's context is {context}.")
     dtype = options.running_dtype(arguments)
-    if arguments.scheme != "float":
-        model = schemes.quantized_model(arguments, folder, dtype)
-    elif is_quantized(folder):
-        raise ValueError(f"{arguments.model} is quantized; --scheme float needs a float model.")
-    else:
-        model = load_model(folder, dtype)
-        schemes.quantize_head(arguments, model)
-    options.check_language_model(model, arguments.model)
+    prepare = quantizing.float_model if arguments.scheme == "float" else quantizing.quantized_model
+    model = prepare(arguments, folder, dtype)
+    check_language_model(model, arguments.model)
     model.to(arguments.device)
     fuse_where_possible_(model)
-    options.print_size_and_kernels(model)
+    print_size_and_kernels(model)
     print()
     torch.manual_seed(arguments.seed)
     sampling = {"temperature": arguments.temperature} if arguments.temperature else {}

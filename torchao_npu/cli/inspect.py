@@ -4,7 +4,7 @@ import argparse
 
 from ..checkpoints.kinds import load_model
 from ..models import summary
-from . import options
+from .models import open_folder, print_size_and_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = load_model(options.open_folder(arguments.folder))
+    model = load_model(open_folder(arguments.folder))
     print(summary(model))
-    options.print_size_and_kernels(model)
+    print_size_and_kernels(model)

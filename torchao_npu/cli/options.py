@@ -1,19 +1,15 @@
-"""Arguments and printing that several commands share."""
+"""Arguments that several commands share."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoints.loading import find_folder, load_tokenizer
 from ..checkpoints.staging import check_destination
 from ..devices import usable_device
 from ..extras import require
-from ..models import summary
-from ..tables import format_bytes
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 RUNNING_DTYPE = "float32 on the CPU, elsewhere the checkpoint's own"
@@ -61,42 +57,6 @@ def check_output(out: Path, source: Path, overwrite: bool) -> None:
 def running_dtype(arguments: argparse.Namespace) -> torch.dtype | None:
     """Most processors are several times slower in 16-bit floats, so the CPU runs in float32."""
     return DTYPES.get(arguments.dtype, torch.float32 if arguments.device.type == "cpu" else None)
-
-
-def open_folder(name: str) -> Path:
-    transformers = require("transformers", "transformers")
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    return find_folder(name)
-
-
-def needed_tokenizer(folder: Path) -> Any:
-    if (tokenizer := load_tokenizer(folder)) is None:
-        raise FileNotFoundError(
-            f"{folder} has no tokenizer; add one with tokenizer.save_pretrained(folder)."
-        )
-    return tokenizer
-
-
-def check_language_model(model: Any, name: str) -> None:
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        raise ValueError(f"{name} is a {type(model).__name__}; this needs a causal language model.")
-
-
-def context_length(config: Any) -> int:
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
-
-
-def print_size_and_kernels(model: Any) -> None:
-    layers = summary(model)
-    in_float = sum(weight.numel() * weight.element_size() for weight in model.parameters())
-    kernels = sorted({layer.kernel for layer in layers if layer.scheme != "float"})
-    dtype = str(model.dtype).removeprefix("torch.")
-    after = f" -> {format_bytes(layers.total_bytes)} quantized" if kernels else ""
-    print(f"size: {format_bytes(in_float)} in {dtype}{after}")
-    print(f"kernel: {', '.join(kernels) or 'torch (no layer is quantized)'}")
-    for reason in {layer.reason for layer in layers if layer.scheme != "float"} - {""}:
-        print(f"note: {reason}")
 
 
 def device(name: str) -> torch.device:

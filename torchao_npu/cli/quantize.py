@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..checkpoints import save_pretrained
 from ..checkpoints.loading import load_tokenizer
-from . import options, schemes
+from . import options, quantizing, schemes
+from .models import open_folder, print_size_and_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     options.check_output(arguments.out, Path(arguments.model), arguments.overwrite)
-    folder = options.open_folder(arguments.model)
+    folder = open_folder(arguments.model)
     tokenizer = load_tokenizer(folder)
     start = time.perf_counter()
-    model = schemes.quantized_model(arguments, folder, options.DTYPES.get(arguments.dtype))
+    model = quantizing.quantized_model(arguments, folder, options.DTYPES.get(arguments.dtype))
     save_pretrained(model, arguments.out, tokenizer=tokenizer, overwrite=arguments.overwrite)
-    options.print_size_and_kernels(model)
+    print_size_and_kernels(model)
     print(f"saved to {arguments.out} in {time.perf_counter() - start:.0f} s")

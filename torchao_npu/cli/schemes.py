@@ -1,35 +1,15 @@
-"""The arguments that say how to quantize, and carrying them out."""
+"""The arguments that say how to quantize."""
 
 import argparse
 import re
-from collections import OrderedDict
-from pathlib import Path
-from typing import Any
 
-import torch
-from torchao.quantization import FqnToConfig, quantize_
-
-from ..calibration import Source, calibrate_streamed
-from ..checkpoints.kinds import is_quantized
-from ..checkpoints.streaming import StreamedModel
-from ..config import SCHEMES, BaseConfig, NPUW8A8Config
-from ..evaluation.text import read_windows
-from ..layers import skip_head, slots
-from ..models import rotate_
-from ..models.parallel import for_tensor_parallel
-from ..models.rotation import untie_head_
-from ..progress import progress
+from ..config import SCHEMES
 from .options import (
     add_parallel_size,
     at_least,
-    check_language_model,
-    context_length,
-    needed_tokenizer,
 )
 
-_CALIBRATION_WINDOW = 512
-_CALIBRATING = ("calibration", "effort", "average_bits", "exportable")
-_CHOICES = ("scheme", "rotation", "skip", "layer", "offline_rotation", *_CALIBRATING)
+CALIBRATION_WINDOW, CALIBRATION_WINDOWS = 512, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
@@ -70,9 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
     add(
         "--calibration-windows",
         type=at_least(1),
-        default=32,
         metavar="N",
-        help=f"windows of {_CALIBRATION_WINDOW} tokens to take from FILE; default: 32",
+        help=f"windows of {CALIBRATION_WINDOW} tokens from FILE; default: {CALIBRATION_WINDOWS}",
     )
     add("--effort", type=str.lower, choices=["fast", "best"], help="of calibration; default: fast")
     add(
@@ -87,89 +66,6 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
         help="calibrate within what `torchao-npu export` can write",
     )
     add_parallel_size(add)
-
-
-def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dtype | None) -> Any:
-    """The model in `folder`, on the CPU, quantized as the arguments say."""
-    source = StreamedModel(folder, dtype)
-    asked = arguments.tensor_parallel_size > 1 or any(getattr(arguments, n) for n in _CHOICES)
-    if asked or not is_quantized(folder):
-        _quantize_layers(arguments, folder, source)
-        source.load(source.model)  # the layers that stay in float
-    quantize_head(arguments, source.model)
-    return source.model
-
-
-def quantize_head(arguments: argparse.Namespace, model: Any) -> None:
-    if arguments.head == "int8":
-        check_language_model(model, arguments.model)
-        quantize_(model.get_output_embeddings(), NPUW8A8Config(rotation="kronecker"))
-        untie_head_(model)
-
-
-def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: StreamedModel) -> None:
-    if arguments.exportable and arguments.head == "int8":
-        raise ValueError("Servers keep the output head in float; leave out --head int8.")
-    model, batches = source.model, None
-    config = FqnToConfig(_layer_configs(arguments, model))
-    if (arguments.calibration or "self").lower() != "self":
-        window = min(_CALIBRATION_WINDOW, context_length(model.config))
-        path, count = Path(arguments.calibration), arguments.calibration_windows
-        batches = read_windows(path, needed_tokenizer(folder), window, count).split(1)
-    if arguments.offline_rotation:
-        source.load_for_good()
-        rotate_(model, batches, arguments.seed)
-    static = any(getattr(each, "static", False) for each in config.fqn_to_config.values())
-    if static or any(getattr(arguments, name) for name in _CALIBRATING):
-        report = calibrate_streamed(
-            Source(model, source.load, source.release, source.running_only),
-            config,
-            batches,
-            None,
-            effort=arguments.effort or "fast",
-            average_bits=arguments.average_bits,
-            exportable=arguments.exportable,
-            tensor_parallel_size=arguments.tensor_parallel_size,
-            device=arguments.device,
-            seed=arguments.seed,
-        )
-        print(report.totals())
-        return
-    configs = for_tensor_parallel(model, config, arguments.tensor_parallel_size).fqn_to_config
-    for slot in progress([s for s in slots(model) if s.name in configs], "Quantizing", "layer"):
-        source.load(slot.module)
-        slot.module.to(arguments.device)
-        quantize_(model, configs[slot.name], lambda module, _, ours=slot.module: module is ours)
-        source.release(slot.module.cpu())
-
-
-def _layer_configs(arguments: argparse.Namespace, model: Any) -> OrderedDict[str, BaseConfig]:
-    names = [slot.path for slot in slots(model) if skip_head(slot.module, slot.path)]
-    schemes: dict[str, str | None] = dict.fromkeys(names, arguments.scheme or "w4a4")
-    for pattern, scheme in [*(arguments.layer or ()), *((p, None) for p in arguments.skip or ())]:
-        if not (matched := list(filter(pattern.search, names))):
-            raise ValueError(
-                f"'{pattern.pattern}' matches no layer that can be quantized; "
-                "`torchao-npu inspect MODEL` lists the names."
-            )
-        schemes |= dict.fromkeys(matched, scheme)
-    options: dict[str, Any] = {"seed": arguments.seed}
-    if arguments.rotation:
-        options["rotation"] = None if arguments.rotation == "none" else arguments.rotation
-    if arguments.rotation == "heads":
-        options["head_dim"] = _head_dim(model.config.get_text_config())
-    configs = OrderedDict(
-        (n, SCHEMES[scheme](**options)) for n, scheme in schemes.items() if scheme
-    )
-    if not configs:
-        raise ValueError("No layer is left to quantize; check the model and --skip.")
-    return configs
-
-
-def _head_dim(config: Any) -> int:
-    if not hasattr(config, "num_attention_heads"):
-        raise ValueError("This model has no attention heads; choose another --rotation.")
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -24,8 +24,13 @@ class Plain(NamedTuple):
         """`integers()` in float32, where a value past the int8 range is still visible."""
         if self.group_scale is None:
             return self.codes.float()
+        return (self.codes * self.group_factors()).round_()
+
+    def group_factors(self) -> Tensor:
+        """Each code's group scale, in float32."""
+        assert self.group_scale is not None
         factors = self.group_scale.float().repeat_interleave(GROUP_SIZE, dim=-1)
-        return (self.codes * factors[..., : self.codes.shape[-1]]).round_()
+        return factors[..., : self.codes.shape[-1]]
 
 
 class Packed(NamedTuple):

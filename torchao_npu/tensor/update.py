@@ -7,7 +7,7 @@ update that is far smaller than a step.
 import torch
 from torch import Tensor
 
-from ..layouts import GROUP_SIZE, Layout, Plain
+from ..layouts import Layout, Plain
 from ..transforms import Transform
 from .rounding import round_weight, shortened, static_bias
 from .weight import AffineQuantizedTensor
@@ -41,7 +41,7 @@ def updated(old: AffineQuantizedTensor, change: Tensor) -> AffineQuantizedTensor
 def _moved(plain: Plain, change: Tensor, layout: Layout) -> Plain:
     codes, step, groups = plain
     if groups is not None:
-        step = step * groups.float().repeat_interleave(GROUP_SIZE, -1)[..., : codes.shape[-1]]
+        step = step * plain.group_factors()
     nudge, limit = (change / step).nan_to_num(0), 2 ** (layout.bits - 1)
     # Each code moves with a chance in proportion to its nudge, so that outputs get the whole sum.
     # The opposite change moves the same codes back.
