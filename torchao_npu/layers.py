@@ -1,5 +1,6 @@
 """Which modules hold a weight that we can quantize."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,7 +23,11 @@ _HEADS = {
 }
 # Inside a block, modules of these names are ordinary layers.
 _TOP_LEVEL_HEADS = {"decoder", "head", "output"}
-_ROW_PARALLEL = {"o_proj", "down_proj", "out_proj", "c_proj", "fc2", "dense_4h_to_h"}
+_ROW_PARALLEL = re.compile(
+    r"(^|\.)(o_proj|down_proj|out_proj|c_proj|fc2|fc_out|wo|w2|dense_4h_to_h"
+    r"|(self_attn|(self_)?attention|output)\.dense)(\.base_layer)?$"
+)
+_ADAPTERS = {"lora_A", "lora_B"}
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -59,8 +64,10 @@ class Slot(NamedTuple):
 
 
 def skip_head(module: nn.Module, name: str) -> bool:
-    """A `filter_fn` for `quantize_`: every layer we can quantize, but output heads and routers."""
-    return bool(weight_names(module)) and not is_head(name) and not is_router(module, name)
+    """A `filter_fn` for `quantize_`: every layer we can quantize, but heads, routers and LoRA."""
+    if not weight_names(module) or not _ADAPTERS.isdisjoint(name.split(".")):
+        return False
+    return not is_head(name) and not is_router(module, name)
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -90,7 +97,7 @@ def is_head(name: str) -> bool:
 
 def is_row_parallel(name: str) -> bool:
     """Whether tensor parallelism cuts this layer's inputs, rather than its outputs."""
-    return name.rpartition(".")[2] in _ROW_PARALLEL
+    return bool(_ROW_PARALLEL.search(name))
 
 
 def is_router(module: nn.Module, name: str) -> bool:

@@ -79,6 +79,16 @@ def test_export_saves_and_loads(config, strict):
         assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), model(x))
 
 
+@pytest.mark.parametrize("build", [tiny_model, tiny_moe], ids=["llama", "moe"])
+@torch.no_grad()
+def test_a_whole_model_exports(build):
+    quantize_(model := build(), CONFIGS["w4a4"], filter_fn=tn.skip_head)
+    options = {"use_cache": False, "return_dict": False}
+    torch.export.save(torch.export.export(model, (token_ids(),), options), file := io.BytesIO())
+    loaded, ids = torch.export.load(io.BytesIO(file.getvalue())).module(), token_ids(seed=1)
+    assert relative_error(loaded(ids, **options)[0], model(ids).logits) < 1e-5
+
+
 @torch.no_grad()
 def test_the_traced_graph_holds_only_our_operators():
     program = torch.export.export(

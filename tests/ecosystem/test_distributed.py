@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from support import CONFIGS, run_on_two_ranks, tiny_model, token_ids
 from torchao.quantization import quantize_
+from transformers import AutoModelForCausalLM, Conv1D
 
 import torchao_npu as tn
+from torchao_npu.tensor.joining import joined
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "attention_bias": True}
 
@@ -43,12 +46,8 @@ def test_a_checkpoint_of_two_ranks_loads_on_one(folder, name):
     quantize_(
         model, tn.for_tensor_parallel(model, CONFIGS.get(name, CONFIGS["w4a4"]), 2), filter_fn=None
     )
-    if name == "calibrated":  # its layers' transforms must be in place; its codes need not be
-        model.load_state_dict(torch.load(folder / "calibrated-0.pt"), assign=True)
-        model.model.layers[0].mlp.down_proj.weight.qdata.zero_()
-    state = model.state_dict()
-    dcp.load(state, checkpoint_id=folder / name)
-    model.load_state_dict(state, assign=True)
+    planner = tn.load_planner(model) if name == "calibrated" else None
+    dcp.load(model.state_dict(), checkpoint_id=folder / name, planner=planner)
     assert torch.equal(model(token_ids(4, 32)).logits, torch.load(folder / name / "logits-0.pt"))
 
 
@@ -67,3 +66,40 @@ def test_split_linear_and_refusals(results):
 def test_a_size_that_cuts_a_tile_names_the_config_that_works():
     with pytest.raises(ValueError, match=r"32 outputs of .*k_proj.*NPUW4A8Config"):
         tn.for_tensor_parallel(tiny_model(), CONFIGS["qqq"], 2)
+
+
+@pytest.mark.parametrize("name", [*CONFIGS, "calibrated"])
+def test_gradients_pass_through_shards(results, name):
+    assert results[name]["gradient"] < 0.2
+
+
+def test_a_calibrated_checkpoint_loads_on_two_ranks(results):
+    assert results["reloaded"]
+
+
+@torch.no_grad()
+def test_every_rank_may_call_save_pretrained(folder):
+    logits = AutoModelForCausalLM.from_pretrained(folder / "whole")(token_ids(4, 32)).logits
+    assert torch.equal(logits, torch.load(folder / "calibrated/logits-0.pt"))
+
+
+def test_saving_shards_and_scattering_are_refused_with_the_fix(results):
+    assert "loaded whole" in results["save"] and "src_data_rank=None" in results["scatter"]
+
+
+@pytest.mark.parametrize("family", ["phi", "gpt_neox", "gptj"])
+def test_other_families_row_wise_layers_can_be_cut(family):
+    model = tiny_model(family, rotary_dim=16)
+    quantize_(model, tn.for_tensor_parallel(model, CONFIGS["w4a8"], 2), filter_fn=None)
+    cuttable = [m for m in model.modules() if isinstance(m, torch.nn.Linear)][:-1]
+    assert sum(layer.weight.left is None for layer in cuttable) == 4
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("config", [*CONFIGS.values(), tn.NPUW8A8Config(static=True)], ids=str)
+def test_joining_undoes_a_cut(config, family, dim):
+    layer = torch.nn.Linear(384, 384) if family == "llama" else Conv1D(384, 384)
+    config = replace(config, rotation="block") if config.rotation else config
+    tn.calibrate_(layer, config, [torch.randn(500, 384) + 1])
+    assert torch.equal(joined(layer.weight.split([128, 256], dim), dim), layer.weight)

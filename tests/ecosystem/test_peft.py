@@ -154,3 +154,11 @@ def test_trainer_tunes_a_loaded_base(float_folder, tmp_path):
     arguments = TrainingArguments(tmp_path, max_steps=8, learning_rate=1e-2, use_cpu=True)
     Trainer(model, arguments, train_dataset=[{"input_ids": i, "labels": i} for i in IDS]).train()
     assert tn.merge_adapter_(model)(IDS, labels=IDS).loss < before - 0.1
+
+
+def test_quantizing_after_peft_leaves_the_adapter_trainable():
+    quantize_(model := with_lora(tiny_model()), CONFIGS["w4a8"], filter_fn=tn.skip_head)
+    wanted = gradient(with_lora(tiny_model()))
+    assert torch.cosine_similarity(gradient(model), wanted, dim=0) > 0.9
+    schemes = [layer.scheme for layer in tn.summary(tn.merge_adapter_(model))]
+    assert schemes == ["w4a8"] * 14 + ["float"]

@@ -142,3 +142,10 @@ def test_gradients_reach_the_input_of_experts():
             )
         quantized(model, CONFIGS["w8a8"])
     assert relative_error(*grads) < 0.05
+
+
+@torch.no_grad()
+def test_a_fused_model_can_be_offloaded():
+    wanted = (model := quantized(tiny_model(), CONFIGS["w4a4"]))(IDS).logits
+    assert tn.fuse_norms_(model) == 4
+    assert relative_error(cpu_offload(model, torch.device("cpu"))(IDS).logits, wanted) < 1e-5

@@ -1,6 +1,7 @@
 """Model folders. transformers is imported only when one is read or written."""
 
 from .ascend import export_ascend, load_ascend
+from .distributed import load_planner
 from .on_load import quantization_config
 from .qqq import export_qqq, load_qqq
 from .saving import save_pretrained
@@ -9,6 +10,7 @@ __all__ = [
     "export_ascend",
     "export_qqq",
     "load_ascend",
+    "load_planner",
     "load_qqq",
     "quantization_config",
     "save_pretrained",

@@ -3,12 +3,13 @@
 import copy
 import json
 import os
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, distributed
 from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 from torchao.quantization import FqnToConfig
 
@@ -16,7 +17,7 @@ from ..config import config_of
 from ..layers import slots
 from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
-from .exporting import check_loaded_whole, check_transformers_model, quantized_slots
+from .exporting import check_loaded_whole, check_transformers_model
 from .staging import staged_folder
 
 
@@ -32,15 +33,19 @@ def save_pretrained(
 
     After `import torchao_npu`, `AutoModelForCausalLM.from_pretrained(folder)` reads it back.
     A folder that already holds a model is refused unless `overwrite` is set.
+    Under torch.distributed only rank 0 writes, as in transformers.
     """
     check_transformers_model(model, "save_pretrained")
-    check_loaded_whole({slot.key: slot.weight for slot in quantized_slots(model)}, "save")
+    check_loaded_whole({slot.key: slot.weight for slot in slots(model)}, "save")
     for name, module in model.named_modules():
         own = module.unfused() if isinstance(module, FusedNorm) else module
         if isinstance(own, RMSNorm) and own.bias is not None:
             raise ValueError(
                 f"{name} has a bias, which from_pretrained would drop; use export_ascend."
             )
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
+        warnings.warn("Only rank 0 saves a model, so this rank writes nothing.", stacklevel=2)
+        return
     with staged_folder(folder, overwrite) as staging, _marked_as_quantized(model):
         # transformers cannot undo its loading conversions for quantized tensors.
         model.save_pretrained(staging, save_original_format=False, max_shard_size=max_shard_size)

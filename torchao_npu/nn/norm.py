@@ -110,14 +110,14 @@ class FusedNorm(RMSNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         # Decoding on a CPU is bound by Python, so its case takes the fewest steps.
-        weight, gain = self._outside[1]._parameters["weight"], self._parameters.get("weight")
+        weight, gain = self._reader_weight(), self._parameters.get("weight")
         if (
             self._is_plain
             and residual is None
             and gain is not None
             and gain.dtype is torch.float32
             and not torch.is_grad_enabled()
-            and isinstance(weight, AffineQuantizedTensor)
+            and weight is not None
             and (kernel := weight._kernel(x))
             and kernel.checks_operands
         ):
@@ -126,9 +126,14 @@ class FusedNorm(RMSNorm):
             return QuantizedActivation(codes, scale, form.width, weight.spec.fingerprint, x.dtype)
         return super().forward(x, residual)
 
-    def _normalize(self, x: Tensor) -> Tensor:
+    def _reader_weight(self) -> AffineQuantizedTensor | None:
+        """None if it has since been replaced, sharded or offloaded. The norm is then plain."""
         weight = self._outside[1]._parameters["weight"]
-        if not isinstance(weight, AffineQuantizedTensor):  # it was replaced since
+        usable = isinstance(weight, AffineQuantizedTensor) and not weight.qdata.is_meta
+        return weight if usable else None  # type: ignore[return-value]
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        if (weight := self._reader_weight()) is None:
             return super()._normalize(x)
         norm = self._operands(weight)
         if torch.is_grad_enabled() and (x.requires_grad or norm.weight.requires_grad):
@@ -136,9 +141,8 @@ class FusedNorm(RMSNorm):
         return quantize_input(x, weight, norm)
 
     def _add_and_normalize(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        weight = self._outside[1]._parameters["weight"]
         plain = not torch.is_grad_enabled() and x.dtype == residual.dtype
-        if plain and isinstance(weight, AffineQuantizedTensor):
+        if plain and (weight := self._reader_weight()) is not None:
             return add_and_quantize_input(x, residual, weight, self._operands(weight))
         return super()._add_and_normalize(x, residual)
 

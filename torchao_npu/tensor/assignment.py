@@ -28,12 +28,13 @@ def _copy(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     elif getattr(target, "_is_param", False):
         # A whole parameter may take on another transform, such as a calibrated one. Its old
         # views keep the old tensors, and so stay consistent.
-        _adopt(target, source._apply_fn_to_data(lambda t: t.to(target.device, copy=True)))
+        adopt(target, source._apply_fn_to_data(lambda t: t.to(target.device, copy=True)))
     else:
         raise ValueError(
             "Cannot copy into a slice or view of a weight that has another transform or "
             "activation rule, since the rest of that weight depends on it; "
-            "quantize all parts with the same config and seed."
+            "quantize all parts with the same config and seed. To load a calibrated distributed "
+            "checkpoint, pass planner=torchao_npu.load_planner(model)."
         )
     return target
 
@@ -49,7 +50,7 @@ def _set_data(func: Any, types: Any, args: Any, kwargs: Any) -> None:
         )
     with torch._C.DisableTorchFunctionSubclass():
         func(target, source)
-    _adopt(target, source)
+    adopt(target, source)
 
 
 @AffineQuantizedTensor.implements(aten.equal.default)
@@ -69,7 +70,7 @@ def _format(spec: WeightSpec) -> tuple[Any, ...]:
     return spec.layout, spec.shape, spec.transposed, spec.activation_bits
 
 
-def _adopt(target: AffineQuantizedTensor, source: AffineQuantizedTensor) -> None:
+def adopt(target: AffineQuantizedTensor, source: AffineQuantizedTensor) -> None:
     for name in (*FIELDS, "spec"):
         setattr(target, name, getattr(source, name))
 

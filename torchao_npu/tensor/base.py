@@ -34,6 +34,11 @@ class QuantizedTensor(TorchAOBaseTensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         table = cls._ATEN_OP_TABLE[cls]
         handler = table.get(func) or table.get(func.name())  # a name: another package's operator
+        if handler is None and "c10d" in func.namespace:
+            raise NotImplementedError(
+                f"{cls.__name__} cannot be sent between ranks by {func}; load it on every rank "
+                "and shard it with src_data_rank=None, or send its .dequantize()."
+            )
         if handler is None:
             raise cls._unsupported(func)
         return handler(func, types, args, kwargs or {})

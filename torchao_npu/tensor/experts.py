@@ -1,6 +1,5 @@
 """Fused expert weights under the matmuls that transformers' experts implementations use."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from ..kernels import grouped_matmul, quantize_tokens
 from .activation import check_input
 from .base import aten
-from .spec import INPUT_FIELDS
+from .views import pick_experts
 from .weight import AffineQuantizedTensor
 
 
@@ -65,8 +64,7 @@ def _gather_experts(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     weight, (index, *others) = args
     if weight.spec.experts is None or others or index is None or index.dim() != 1:
         raise weight._unsupported("indexing, other than of whole experts")
-    tensors = {n: t if n in INPUT_FIELDS else t[index] for n, t in weight._inner().items()}
-    return type(weight)(tensors, replace(weight.spec, experts=len(tensors["qdata"])), weight.dtype)
+    return pick_experts(weight, index)
 
 
 @AffineQuantizedTensor.implements(aten.bmm.default)

@@ -25,6 +25,9 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
         raise culprit._unsupported("a matmul with a float weight")
     spec = weight.spec
     if spec.transposed != transposed or spec.experts is not None:
+        if transposed and bias is None and torch._C._current_graph_task_id() >= 0:
+            # A DTensor's backward pass arrives as a bare matmul. This is `_StraightThrough`'s.
+            return x @ weight.dequantize(x.dtype)
         raise weight._unsupported("a matmul along any axis but a 2-D weight's input axis")
     try:
         if not isinstance(x, QuantizedActivation):

@@ -99,7 +99,7 @@ def split_extras(spec: WeightSpec, names: list[str], joined: Tensor | None) -> d
 
 
 def _damaged(cause: object) -> ValueError:
-    return ValueError(
-        f"A saved quantized weight is damaged ({str(cause).rstrip('.')}); "
-        "copy the file again, or quantize the model anew."
-    )
+    advice = "copy the file again, or quantize the model anew."
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        advice += " If tp_plan cut it, the file is sound: load it whole, then parallelize_module."
+    return ValueError(f"A saved quantized weight is damaged ({str(cause).rstrip('.')}); {advice}")

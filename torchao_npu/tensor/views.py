@@ -44,7 +44,7 @@ def _select(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     weight, axis, index = args
     if weight.spec.experts is None or axis % 3 != 0:
         raise weight._unsupported("indexing, other than of one expert")
-    return as_view(func, args, kwargs, lambda: _pick_experts(weight, index))
+    return as_view(func, args, kwargs, lambda: pick_experts(weight, index))
 
 
 @implements(aten.unbind.int)
@@ -68,12 +68,12 @@ def _split(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return [_cut(weight, dim, start, stop) for start, stop in bounds]
 
 
-def _pick_experts(weight: AffineQuantizedTensor, index: int | slice) -> Tensor:
+def pick_experts(weight: AffineQuantizedTensor, index: int | slice | Tensor) -> Tensor:
     tensors = {
         name: tensor if name in INPUT_FIELDS else tensor[index]
         for name, tensor in weight._inner().items()
     }
-    experts = len(tensors["qdata"]) if isinstance(index, slice) else None
+    experts = None if isinstance(index, int) else len(tensors["qdata"])
     return type(weight)(tensors, replace(weight.spec, experts=experts), weight.dtype)
 
 
@@ -92,7 +92,7 @@ def _cut(
     if stop - start == spec.shape[dim]:
         return weight._apply_fn_to_data(aten.alias.default)
     if spec.experts is not None and dim == 0:
-        return _pick_experts(weight, slice(start, stop))
+        return pick_experts(weight, slice(start, stop))
     axis = int((dim == len(spec.shape) - 1) != spec.transposed)
     layout, size = weight.layout, spec.shape[dim]
     advice = layout.advice_for_cut(axis, math.gcd(start, stop % size))
