@@ -59,7 +59,8 @@ check_pair() {
   check_runtime
   rm -rf tests && cp -r "$repo/tests" .
   PYTHONPATH=tests venv/bin/pytest --quiet --import-mode=importlib \
-    tests/{layouts,transforms,tensor,nn/test_linear_quant.py} tests/kernels/cpu/test_*.py
+    tests/{layouts,transforms,tensor,nn/test_linear_quant.py,calibration/test_solver.py} \
+    tests/kernels/cpu/test_*.py
 }
 
 fresh_environment build
