@@ -63,10 +63,8 @@ def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: Stream
     config = FqnToConfig(_layer_configs(arguments, model))
     if (arguments.calibration or "self").lower() != "self":
         window = min(CALIBRATION_WINDOW, context_length(model.config))
-        path, count = (
-            Path(arguments.calibration),
-            arguments.calibration_windows or CALIBRATION_WINDOWS,
-        )
+        path = Path(arguments.calibration)
+        count = arguments.calibration_windows or CALIBRATION_WINDOWS
         batches = read_windows(path, needed_tokenizer(folder), window, count).split(1)
     elif arguments.calibration_windows:
         warnings.warn(
