@@ -73,7 +73,7 @@ def pick_experts(weight: AffineQuantizedTensor, index: int | slice | Tensor) -> 
         name: tensor if name in INPUT_FIELDS else tensor[index]
         for name, tensor in weight._inner().items()
     }
-    experts = None if isinstance(index, int) else len(tensors["qdata"])
+    experts = len(tensors["qdata"]) if isinstance(index, slice | Tensor) else None
     return type(weight)(tensors, replace(weight.spec, experts=experts), weight.dtype)
 
 
