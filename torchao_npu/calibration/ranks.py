@@ -6,25 +6,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..devices import has_several_ranks
+
 Item = TypeVar("Item")
 
 
-def _active() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 def own_share(items: list[Item]) -> list[Item]:
-    return items[dist.get_rank() :: dist.get_world_size()] if _active() else items
+    return items[dist.get_rank() :: dist.get_world_size()] if has_several_ranks() else items
 
 
 def sum_(*tensors: Tensor) -> None:
     """Replace each tensor by its sum over the ranks."""
-    for tensor in tensors if _active() else ():
+    for tensor in tensors if has_several_ranks() else ():
         dist.all_reduce(tensor)
 
 
 def max_(*tensors: Tensor) -> None:
-    for tensor in tensors if _active() else ():
+    for tensor in tensors if has_several_ranks() else ():
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
 
 

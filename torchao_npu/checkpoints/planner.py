@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, ReadItem
 
+from ..devices import local_part
 from ..tensor import AffineQuantizedTensor
 from ..tensor.assignment import adopt
 from ..tensor.joining import joined
@@ -19,7 +20,7 @@ class WeightPlanner(DefaultLoadPlanner):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._parameters: dict[int, list[AffineQuantizedTensor]] = defaultdict(list)
-        for weight in map(_local, model.parameters()):
+        for weight in map(local_part, model.parameters()):
             if isinstance(weight, AffineQuantizedTensor):
                 self._parameters[weight.qdata.data_ptr()].append(weight)
         self._slices: dict[str, list[Any]] = defaultdict(list)
@@ -29,7 +30,7 @@ class WeightPlanner(DefaultLoadPlanner):
         return new_plan
 
     def resolve_tensor(self, read_item: ReadItem) -> Any:
-        if isinstance(_local(self.state_dict[read_item.dest_index.fqn]), AffineQuantizedTensor):
+        if isinstance(local_part(self.state_dict[read_item.dest_index.fqn]), AffineQuantizedTensor):
             return _Slice(read_item)
         return super().resolve_tensor(read_item)
 
@@ -43,7 +44,7 @@ class WeightPlanner(DefaultLoadPlanner):
         dims = [dim for dim, offset in enumerate(slices[-1].item.dest_offsets) if offset]
         if len(dims) > 1:
             raise ValueError(f"{key} was saved in slices along two axes; shard it along one.")
-        target = _local(self.state_dict[key])
+        target = local_part(self.state_dict[key])
         whole: Any = joined([each.weight for each in slices], sum(dims))
         whole = whole._apply_fn_to_data(lambda inner: inner.to(target.device, copy=True))
         # The state dict holds aliases, which would no longer share the parameters' memory.
@@ -71,7 +72,3 @@ class _Slice:
                 "load the checkpoint first and quantize afterwards."
             )
         self.weight = saved
-
-
-def _local(tensor: Any) -> Any:
-    return getattr(tensor, "_local_tensor", tensor)

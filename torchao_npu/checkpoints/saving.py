@@ -14,6 +14,7 @@ from torchao.prototype.safetensors.safetensors_support import flatten_tensor_sta
 from torchao.quantization import FqnToConfig
 
 from ..config import config_of
+from ..devices import has_several_ranks
 from ..layers import slots
 from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
@@ -43,7 +44,7 @@ def save_pretrained(
             raise ValueError(
                 f"{name} has a bias, which from_pretrained would drop; use export_ascend."
             )
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
+    if has_several_ranks() and distributed.get_rank():
         warnings.warn("Only rank 0 saves a model, so this rank writes nothing.", stacklevel=2)
         return
     with staged_folder(folder, overwrite) as staging, _marked_as_quantized(model):

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
+from ..devices import local_part
 from ..kernels import choose_backend
 from ..layers import Slot, is_head, is_router, slots
 from ..tables import format_bytes, format_table
@@ -40,20 +41,15 @@ class Summary(list[LayerSummary]):
 def summary(model: nn.Module) -> Summary:
     """Each linear layer's name, scheme, bytes and kernel, and the reason for any slow path."""
     result = Summary(map(_describe, slots(model)))
-    for parameter in map(_local, model.parameters()):
+    for parameter in map(local_part, model.parameters()):
         result.total_bytes += parameter.nbytes
         if not isinstance(parameter, AffineQuantizedTensor):
             result.float_bytes += parameter.nbytes
     return result
 
 
-def _local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor."""
-    return getattr(tensor, "_local_tensor", tensor)
-
-
 def _describe(slot: Slot) -> LayerSummary:
-    name, module, weight = slot.name, slot.module, _local(slot.weight)
+    name, module, weight = slot.name, slot.module, local_part(slot.weight)
     if isinstance(weight, AffineQuantizedTensor):
         backend, reason = choose_backend(weight.device)
         kernel = backend.route(weight.token_rule(), weight.packed_weight(), weight.dtype)

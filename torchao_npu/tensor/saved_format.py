@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..devices import has_several_ranks
 from ..kernels import FLOAT_DTYPES
 from ..layouts import LAYOUTS, has_values
 from .spec import FIELDS, WeightSpec, check_spec, check_tensors, fingerprint
@@ -100,6 +101,6 @@ def split_extras(spec: WeightSpec, names: list[str], joined: Tensor | None) -> d
 
 def _damaged(cause: object) -> ValueError:
     advice = "copy the file again, or quantize the model anew."
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_several_ranks():
         advice += " If tp_plan cut it, the file is sound: load it whole, then parallelize_module."
     return ValueError(f"A saved quantized weight is damaged ({str(cause).rstrip('.')}); {advice}")
