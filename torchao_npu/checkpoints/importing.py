@@ -11,6 +11,7 @@ from ..kernels import FLOAT_DTYPES
 from .loading import empty_model, fill, load_config, read_generation_config
 from .names import HubNames
 from .shards import Shards
+from .unplaced import spare_tensors
 
 
 class Importer:
@@ -72,7 +73,7 @@ class Importer:
                 self.assign(key, self.read(key, tuple(empty.shape), empty.dtype))
 
     def finish(self) -> Any:
-        if unknown := sorted(name for name in self.unread if not name.endswith(".inv_freq")):
+        if unknown := sorted(self.unread - spare_tensors(self.model, self.shards.files)):
             raise ValueError(f"it holds {unknown[0]}, for which the model has no place")
         read_generation_config(self.model, self.folder)
         return self.model
