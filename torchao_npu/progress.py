@@ -9,9 +9,18 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 
 
-def progress(items: Iterable[Item], label: str, unit: str) -> Iterable[Item]:
+def progress(
+    items: Iterable[Item], label: str, unit: str, total: int | None = None
+) -> Iterable[Item]:
     """Shows a bar and an estimate on stderr, once the work has lasted two seconds."""
     interval = 0.5 if sys.stderr.isatty() else 30
     return tqdm(
-        items, desc=label, unit=unit, leave=False, delay=2, mininterval=interval, maxinterval=60
+        items,
+        desc=label,
+        total=total,
+        unit=unit,
+        leave=False,
+        delay=2,
+        mininterval=interval,
+        maxinterval=60,
     )

@@ -4,12 +4,14 @@ import argparse
 import os
 import signal
 import sys
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import bench, doctor, evaluate, export, generate, inspect, quantize
+from . import bench, doctor, errors, evaluate, export, generate, inspect, quantize
 
 COMMANDS: dict[str, Any] = {
     "quantize": quantize,
@@ -28,30 +30,51 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="torchao-npu", description="Quantize language models and run them.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in COMMANDS.items():
-        module.add_arguments(
-            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        )
-    arguments = parser.parse_args(argv)
+    arguments = _parser().parse_args(argv)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # Being told to stop must clean up half-written files, as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
+        with _stopping_as_on_ctrl_c(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             return COMMANDS[arguments.command].run(arguments) or 0
     except KeyboardInterrupt:
         _say("interrupted.")
         return 130
-    except (ValueError, OSError, ImportError, NotImplementedError) as error:
-        _say(str(error).strip().partition("\n")[0] or type(error).__name__)
+    except Exception as error:
+        if "debug" in arguments:
+            traceback.print_exc()
+        _say(errors.sentence(error, arguments.command))
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+
+
+def _parser() -> argparse.ArgumentParser:
+    # With no default, a command does not undo a --debug that stands before its name.
+    shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    shared.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    parser = _Parser(
+        prog="torchao-npu", description="Quantize language models and run them.", parents=[shared]
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        about = module.__doc__
+        module.add_arguments(
+            commands.add_parser(name, help=about, description=about, parents=[shared])
+        )
+    return parser
+
+
+@contextmanager
+def _stopping_as_on_ctrl_c() -> Iterator[None]:
+    """Being told to stop, or losing the terminal, must clean up half-written files too."""
+    with ExitStack() as restore:
+        for name in ("SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP
+            if number and signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
+                previous = signal.signal(number, signal.default_int_handler)
+                restore.callback(signal.signal, number, previous)
+        yield
 
 
 def _say(message: str) -> None:
-    print(f"torchao-npu: {message}", file=sys.stderr)
+    with suppress(OSError):  # the terminal may be gone
+        print(f"torchao-npu: {message}", file=sys.stderr)

@@ -3,6 +3,8 @@
 import argparse
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -68,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     for path in (arguments.plot, arguments.json):
         if path not in (None, "-") and (Path(path).is_dir() or not Path(path).parent.is_dir()):
             raise FileNotFoundError(f"Cannot write {path}; name a file in a folder that exists.")
+    if arguments.model == "":
+        raise ValueError("--model is empty; name a float model, or leave the option out.")
     if arguments.plot and arguments.model:
         raise ValueError("--plot draws layer times; leave out --model.")
     if arguments.plot:
@@ -82,9 +86,20 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         print(", ".join(f"{key}: {value}" for key, value in about.items()), table, sep="\n")
         if arguments.json:
-            Path(arguments.json).write_text(content + "\n", encoding="utf-8")
+            with _writing(arguments.json):
+                Path(arguments.json).write_text(content + "\n", encoding="utf-8")
     if arguments.plot:
-        layer_speed.plot(results).savefig(arguments.plot)
+        with _writing(arguments.plot):
+            layer_speed.plot(results).savefig(arguments.plot)
+
+
+@contextmanager
+def _writing(path: Path | str) -> Iterator[None]:
+    """The error of a full disk names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"Cannot write {path} ({error.strerror}); name another file.") from error
 
 
 def _layers(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[Any], str]:

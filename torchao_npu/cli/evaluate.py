@@ -2,13 +2,14 @@
 
 import argparse
 import json
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.kinds import load_model
 from ..checkpoints.loading import load_config
 from ..evaluation.perplexity import evaluate
-from ..evaluation.text import read_windows
+from ..evaluation.text import stream_windows
 from ..models.caches import context_length
 from ..progress import progress
 from . import options
@@ -37,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder = open_folder(arguments.model)
+    if arguments.reference == "":
+        raise ValueError("--reference is empty; name the float model, or leave the option out.")
     float_folder = arguments.reference and open_folder(arguments.reference)
     for role, each in (("model", folder), ("reference", float_folder)):
         if each and arguments.window > (context := context_length(load_config(each))):
@@ -44,11 +47,13 @@ def run(arguments: argparse.Namespace) -> None:
                 f"The {role}'s context is {context} tokens; pass a --window within it."
             )
     tokenizer = needed_tokenizer(folder)
-    windows = read_windows(arguments.text, tokenizer, arguments.window, arguments.windows)
+    stream = islice(stream_windows(arguments.text, tokenizer, arguments.window), arguments.windows)
+    windows = chain([next(stream)], stream)  # a bad file is refused before the models load
     reference = _load(float_folder, arguments) if float_folder else None
     model = _load(folder, arguments)
-    scores = evaluate(model, progress(windows, "Evaluating", "window"), reference)
-    scores["windows"] = len(windows)
+    scores = evaluate(
+        model, progress(windows, "Evaluating", "window", arguments.windows), reference
+    )
     if arguments.json:
         print(json.dumps(scores))
     else:

@@ -7,10 +7,14 @@ from typing import Any
 import torch
 
 from ..checkpoints.loading import load_config
+from ..evaluation.text_files import is_whole_text
 from ..models.caches import context_length
 from ..models.fusion import fuse_where_possible_
 from . import options, quantizing, schemes
 from .models import check_language_model, needed_tokenizer, open_folder, print_size_and_kernels
+
+# Dividing logits by less would overflow, and picks the likeliest token anyway.
+_LEAST_TEMPERATURE = 1e-5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty; give the model some text.")
+    if not is_whole_text(arguments.prompt):
+        raise ValueError("The prompt is not UTF-8 text; set your terminal's encoding to UTF-8.")
     folder = open_folder(arguments.model)
     tokenizer = needed_tokenizer(folder)
     inputs = _encode(tokenizer, arguments.prompt)
@@ -46,14 +52,15 @@ def run(arguments: argparse.Namespace) -> None:
     print_size_and_kernels(model)
     print()
     torch.manual_seed(arguments.seed)
-    sampling = {"temperature": arguments.temperature} if arguments.temperature else {}
+    greedy = arguments.temperature < _LEAST_TEMPERATURE
+    sampling = {} if greedy else {"temperature": arguments.temperature}
     streamer = _TimedStreamer(tokenizer)
     with torch.inference_mode():
         model.generate(
             inputs["input_ids"].to(arguments.device),
             attention_mask=inputs["attention_mask"].to(arguments.device),
             max_new_tokens=min(arguments.max_new_tokens, context - length),
-            do_sample=bool(sampling),
+            do_sample=not greedy,
             streamer=streamer,
             **sampling,
         )

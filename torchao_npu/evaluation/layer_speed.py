@@ -48,6 +48,10 @@ def time_layers(
 ) -> Iterator[LayerTime]:
     n, k = shape
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    # Asking for all the memory at once fails at once, where the copies would first fill it.
+    cycled = min(cycle_bytes, _MOST_COPIES * n * k * dtype.itemsize) * (1 + len(schemes))
+    needed = cycled + max(token_counts) * (n + k) * dtype.itemsize
+    torch.empty(min(int(needed), 2**62), dtype=torch.uint8, device=device)
     torch.manual_seed(0)
     layer = nn.Linear(k, n, bias=False, device=device, dtype=dtype)
     others = peers(layer)

@@ -13,11 +13,14 @@ from torch import Tensor
 def evaluate(model: Any, windows: Iterable[Tensor], reference: Any = None) -> dict[str, float]:
     """Score the prediction of every token but the first of each 1-D window of token ids.
 
-    Always gives `perplexity` and `tokens`. With a reference, also `reference_perplexity`,
-    `perplexity_ratio`, `kl_divergence` (mean nats, from the reference) and `top1_agreement`.
+    Always gives `perplexity`, `windows` and `tokens`. With a reference, also
+    `reference_perplexity`, `perplexity_ratio`, `kl_divergence` (mean nats, from the reference)
+    and `top1_agreement`.
     """
-    tokens, loss, reference_loss, divergence, agreed = 0, 0.0, 0.0, 0.0, 0
+    count = tokens = agreed = 0
+    loss = reference_loss = divergence = 0.0
     for window in windows:
+        count += 1
         ours = _log_probabilities(model, window)
         targets = window[1:].to(ours.device)
         tokens += len(targets)
@@ -37,7 +40,7 @@ def evaluate(model: Any, windows: Iterable[Tensor], reference: Any = None) -> di
         raise ValueError("There is nothing to score; give a window of at least two tokens.")
     if not math.isfinite(loss + reference_loss):
         raise ValueError("A model gave NaN or infinite logits; in float16, try float32 instead.")
-    scores = {"perplexity": math.exp(loss / tokens), "tokens": tokens}
+    scores = {"perplexity": math.exp(loss / tokens), "windows": count, "tokens": tokens}
     if reference is not None:
         scores["reference_perplexity"] = math.exp(reference_loss / tokens)
         scores["perplexity_ratio"] = math.exp((loss - reference_loss) / tokens)

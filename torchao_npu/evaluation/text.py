@@ -1,84 +1,92 @@
-"""Turning a user's text file into windows of tokens."""
+"""Turning a text file into windows of tokens, in memory that does not grow with the file."""
 
-import json
-import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_HALF_CHARACTER = re.compile(r"[\ud800-\udfff]")
-_CHUNK = 1 << 16
-# The last tokens of a text that is cut short may differ from those of the whole text.
-_SPARE_TOKENS = 64
+from .text_files import read_pieces
+
+# In characters: how much is tokenized at once, and how far a token may depend on its neighbours.
+_RUN, _REACH = 1 << 15, 1 << 10
+
+Encode = Callable[[str], list[int]]
+
+
+def stream_windows(path: Path, tokenizer: Any, window: int) -> Generator[Tensor, None, None]:
+    """Consecutive windows (window,) of the ids that the whole text has as one string.
+
+    A text shorter than one window gives one short window. Any other remainder is dropped.
+    """
+    ids: list[int] = []
+    filled = False
+    with closing(read_pieces(path)) as pieces:
+        for run in _token_runs(_with_words(pieces, path), tokenizer):
+            ids += run
+            whole = len(ids) // window * window
+            if whole:
+                yield from torch.tensor(ids[:whole]).view(-1, window)
+                ids, filled = ids[whole:], True
+    if not filled:
+        if len(ids) < 2:
+            raise _too_little(path)
+        yield torch.tensor(ids)
 
 
 def read_windows(path: Path, tokenizer: Any, window: int, count: int | None = None) -> Tensor:
-    """Up to `count` consecutive windows (n, window) from the start of the text.
-
-    The file is plain UTF-8 text or, by its suffix, JSON Lines with a "text" field. Only as much
-    is read as is needed. A text shorter than one window gives one short window.
-    """
-    text, ids, tokenized = "", None, 0
-    with closing(_pieces(path)) as pieces:
-        for piece in pieces:
-            text += piece
-            # Doubling keeps the total tokenizing time linear in the text that is used.
-            if count is not None and len(text) >= max(2 * tokenized, window * count):
-                start, tokenized = _tokenize(tokenizer, text), len(text)
-                if len(start) >= window * count + _SPARE_TOKENS:
-                    ids = start
-                    break
-    ids = _tokenize(tokenizer, text) if ids is None else ids
-    if len(ids) < 2 or not text.strip():
-        raise ValueError(f"{path} holds too little text; give at least a few sentences.")
-    window = min(window, len(ids))
-    return torch.tensor(ids[: len(ids) // window * window]).view(-1, window)[:count]
+    """The first `count` of `stream_windows`, as (n, window). No more is read than they need."""
+    with closing(stream_windows(path, tokenizer, window)) as windows:
+        return torch.stack(list(islice(windows, count)))
 
 
-def _tokenize(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer(text, verbose=False)["input_ids"]
+def _with_words(pieces: Iterator[str], path: Path) -> Iterator[str]:
+    blank = True
+    for piece in pieces:
+        blank = blank and piece.isspace()
+        yield piece
+    if blank:
+        raise _too_little(path)
 
 
-def _pieces(path: Path) -> Generator[str, None, None]:
-    if not path.exists() or path.is_dir():
-        raise FileNotFoundError(f"The text file {path} does not exist.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            if path.suffix.lower() in _JSON_LINES:
-                yield from _records(file, path)
-                return
-            for piece in iter(lambda: file.read(_CHUNK), ""):
-                if "\0" in piece:
-                    raise UnicodeError
-                yield piece
-    except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+def _too_little(path: Path) -> ValueError:
+    return ValueError(f"{path} holds too little text; give at least a few sentences.")
 
 
-def _records(file: TextIO, path: Path) -> Iterator[str]:
-    separator = ""
-    for number, line in enumerate(file, start=1):
-        if "\0" in line:
-            raise UnicodeError
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except json.JSONDecodeError as error:
-            raise ValueError(
-                f"Line {number} of {path} is not valid JSON ({error.msg}); "
-                "write one object on each line."
-            ) from None
-        if not isinstance(record, dict) or not isinstance(record.get("text"), str):
-            raise ValueError(f'Line {number} of {path} needs a "text" field that holds a string.')
-        if _HALF_CHARACTER.search(record["text"]):
-            raise ValueError(
-                f"Line {number} of {path} holds half a \\u surrogate pair; complete or remove it."
-            )
-        yield separator + record["text"]
-        separator = "\n\n"
+def _token_runs(pieces: Iterator[str], tokenizer: Any) -> Iterator[list[int]]:
+    """Each run is tokenized behind the end of the one before, so that no run looks like a start."""
+
+    def encode(text: str) -> list[int]:
+        return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    opening, ending = _special_tokens(tokenizer)
+    text, done = "", 0  # the first `done` tokens of `text` have been given out
+    for piece in pieces:
+        text += piece
+        if len(text) >= _RUN:
+            cut = _token_boundary(text, encode)
+            yield opening + encode(text[:cut])[done:]
+            opening, done = [], len(encode(text[cut - _REACH : cut]))
+            text = text[cut - _REACH :]
+    yield opening + encode(text)[done:] + ending
+
+
+def _token_boundary(text: str, encode: Encode) -> int:
+    """A place near the end of `text`, before which the tokens do not depend on what follows."""
+    last = len(text) - _REACH
+    for cut in range(last, last - _REACH, -1):
+        before = encode(text[cut - _REACH : cut])
+        if encode(text[cut - _REACH : cut + _REACH])[: len(before)] == before:
+            return cut
+    return last  # one token spans the reach, as an unknown word can
+
+
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a text."""
+    sample = tokenizer("a", return_special_tokens_mask=True)
+    ids, added = sample["input_ids"], sample["special_tokens_mask"]
+    start = added.index(0) if 0 in added else len(ids)
+    return ids[:start], ids[start + added.count(0) :]

@@ -1,0 +1,39 @@
+"""The one sentence that a failed command ends in."""
+
+import errno
+
+import torch
+
+_LESS_MEMORY = {
+    "quantize": "leave out --offline-rotation, or lower --calibration-windows or --effort",
+    "generate": "shorten the prompt, lower --max-new-tokens, or pass --dtype bfloat16",
+    "eval": "lower --window, or pass --dtype bfloat16",
+    "bench": "lower --tokens, --megabytes or --prompt-tokens, or time smaller --shapes",
+}
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# We raise these with a cause and a fix. Any other type is a surprise, and is named.
+_REFUSALS = (ValueError, OSError, ImportError, NotImplementedError)
+
+
+def sentence(error: Exception, command: str) -> str:
+    if _is_out_of_memory(error):
+        advice = _LESS_MEMORY.get(command, "use a machine that holds the whole model")
+        return f"{command} ran out of memory; {advice}."
+    text = str(error).strip().partition("\n")[0]
+    if isinstance(error, OSError) and error.errno in _NO_ROOM and text.startswith("[Errno"):
+        place = error.filename or "the output"
+        return f"Cannot write {place} ({error.strerror}); free some space, or write elsewhere."
+    if isinstance(error, _REFUSALS) and text:
+        return text
+    cause = f"{type(error).__name__}: {text.rstrip('.')}" if text else type(error).__name__
+    return f"{command} stopped at {cause}; --debug shows the traceback."
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """Looks at the causes too, since a reader may have blamed its file."""
+    if error is None:
+        return False
+    # PyTorch's CPU allocator and its file mapper raise a plain RuntimeError.
+    refused = "allocate memory" in str(error) and isinstance(error, RuntimeError | OSError)
+    known = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return known or refused or _is_out_of_memory(error.__cause__)
