@@ -1,6 +1,6 @@
 """What `quantize_` does with our configs: quantize one weight, without data."""
 
-import inspect
+import re
 import warnings
 from functools import partial
 
@@ -12,8 +12,9 @@ from torchao.utils import TorchAOBaseTensor
 
 from .config import CONFIGS, BaseConfig, describe, scheme_for
 from .kernels import FLOAT_DTYPES
-from .layers import Slot, is_layer, weight_names
+from .layers import Slot, Survey, current_survey, is_layer, weight_names
 from .layouts import has_values
+from .tables import printable
 from .tensor import AffineQuantizedTensor
 from .tensor.rounding import round_weight
 from .tensor.update import updated
@@ -102,9 +103,29 @@ def needs_quantizing(slot: Slot, config: BaseConfig) -> bool:
 
 
 def install_weight(slot: Slot, weight: Tensor) -> None:
-    setattr(slot.module, slot.attribute, nn.Parameter(weight, requires_grad=False))
+    """A frozen Parameter goes in as it is, so that several slots can share one."""
+    if not isinstance(weight, nn.Parameter) or weight.requires_grad:
+        weight = nn.Parameter(weight, requires_grad=False)
+    setattr(slot.module, slot.attribute, weight)
     if isinstance(slot.module, nn.Linear) and isinstance(weight, AffineQuantizedTensor):
         slot.module.extra_repr = partial(_linear_repr, slot.module)  # type: ignore[method-assign]
+
+
+def untie_from_embedding(survey: Survey, slot: Slot) -> None:
+    """Or transformers' `tie_weights()` would put the float embedding back in this slot."""
+    if not survey.is_tied_to_embedding(slot):
+        return
+    parts = slot.key.split(".")
+    for depth in range(len(parts)):
+        owner = survey.model.get_submodule(".".join(parts[:depth]))
+        key = ".".join(parts[depth:])
+        # Not tie_word_embeddings in the config, which governs the model's other ties too.
+        for table in ("_tied_weights_keys", "all_tied_weights_keys"):
+            if hasattr(type(owner), "tie_weights") and isinstance(
+                ties := getattr(owner, table, None), dict
+            ):
+                kept = (pair for pair in ties.items() if not any(re.match(p, key) for p in pair))
+                setattr(owner, table, dict(kept))
 
 
 def _linear_repr(module: nn.Linear) -> str:
@@ -114,19 +135,40 @@ def _linear_repr(module: nn.Linear) -> str:
 def _quantize_module(
     module: nn.Module, config: BaseConfig, *, parameter_name: str = "weight"
 ) -> nn.Module:
+    survey = current_survey(module)
     whole_module = weight_names(module) if parameter_name == "weight" else []
     done = []
-    for slot in (Slot("", module, name) for name in whole_module or [parameter_name]):
+    for name in whole_module or [parameter_name]:
+        slot = Slot(survey.paths[module], module, name)
         try:
-            if needs_quantizing(slot, config):
-                done.append((slot, _quantize_slot(slot, config)))
+            if needs_quantizing(slot, config) and not stays_in_float(survey, slot):
+                done.append((slot, _quantize_once(survey, slot, config)))
         except ValueError as error:
-            key = slot._replace(path=_module_name(module)).key
             kind = f"{type(module).__name__}({module.extra_repr()})"
-            raise ValueError(f"Cannot quantize {key} of {kind}: {error}.") from None
+            raise ValueError(f"Cannot quantize {printable(slot.key)} of {kind}: {error}.") from None
     for slot, weight in done:
         install_weight(slot, weight)
+        untie_from_embedding(survey, slot)
     return module
+
+
+def stays_in_float(survey: Survey, slot: Slot) -> bool:
+    """True, with a warning, for a selected layer that the model could not run quantized."""
+    if reason := survey.needing_floats.get(slot.module):
+        warnings.warn(
+            f"{printable(slot.name) or 'The layer'} stays in float, because {reason}; "
+            "filter_fn=torchao_npu.skip_head leaves such layers out.",
+            stacklevel=2,
+        )
+    return reason is not None
+
+
+def _quantize_once(survey: Survey, slot: Slot, config: BaseConfig) -> nn.Parameter:
+    """Layers that share a float weight and a config share the result."""
+    key = survey.holders(slot)[0], config, slot.transposed
+    if key not in survey.quantized:
+        survey.quantized[key] = nn.Parameter(_quantize_slot(slot, config), requires_grad=False)
+    return survey.quantized[key]
 
 
 def _quantize_slot(slot: Slot, config: BaseConfig) -> AffineQuantizedTensor:
@@ -148,15 +190,6 @@ def _quantize_slot(slot: Slot, config: BaseConfig) -> AffineQuantizedTensor:
             "call torchao_npu.calibrate_(model, config, batches) instead of quantize_"
         )
     return quantize_weight(slot.weight, config, slot.transposed)
-
-
-def _module_name(module: nn.Module) -> str:
-    """torchao does not tell a handler the module's name, so look in the model that it was given."""
-    for frame in inspect.stack(context=0):
-        model = frame.frame.f_locals.get("model")
-        if frame.function == "quantize_" and isinstance(model, nn.Module):
-            return next((name for name, each in model.named_modules() if each is module), "")
-    return ""
 
 
 for _config in CONFIGS:

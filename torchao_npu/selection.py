@@ -9,7 +9,8 @@ from torch import nn
 from torchao.quantization import FqnToConfig
 
 from .config import BaseConfig
-from .layers import Slot, skip_head, slots
+from .layers import Slot, skip_head, slots, surveying
+from .tables import printable
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -23,12 +24,14 @@ def chosen_configs(
             f"config must be one such as NPUW4A4Config(), or an FqnToConfig, not {config!r}."
         )
     configs = {}
-    for slot in slots(model):
-        chosen = _config_for(slot, config, filter_fn)
+    with surveying(model):
+        answers = {slot: _config_for(slot, config, filter_fn) for slot in slots(model)}
+    for slot, chosen in answers.items():
         if isinstance(chosen, BaseConfig):
             configs[slot] = chosen
         elif chosen is not None:
-            raise TypeError(f"{slot.name} has {type(chosen).__name__}, which is not our config.")
+            name, kind = printable(slot.name), type(chosen).__name__
+            raise TypeError(f"{name} has {kind}, which is not our config.")
     if not configs:
         raise ValueError("No layer is selected; check filter_fn, or the names in FqnToConfig.")
     rules = config.fqn_to_config if isinstance(config, FqnToConfig) else {}

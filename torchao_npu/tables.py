@@ -3,8 +3,13 @@
 from collections.abc import Iterable, Sequence
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that a name cannot steer the terminal or add a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    lines = [list(header), *([printable(str(cell)) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..config import MarlinQQQConfig, NPUW8A8Config
-from ..layers import is_router, slots
+from ..layers import Survey, slots
 from ..models.caches import cache_keyword, context_length
 from ..models.copies import borrowed_tables
 from ..progress import progress
@@ -68,7 +68,13 @@ def sample_text(source: Source, device: torch.device, seed: int) -> list[Tensor]
 @contextmanager
 def _draft(source: Source, device: torch.device) -> Iterator[None]:
     """For a while, the model is a quantized copy on `device`: faster, and small enough to fit."""
-    layers = [slot for slot in slots(source.model) if not is_router(slot.module, slot.path)]
+    survey = Survey(source.model)
+    layers = [
+        slot
+        for slot in slots(source.model)
+        if survey.reason_for_float(slot.module, slot.path) != "router"
+        and slot.module not in survey.needing_floats
+    ]
     small = sum(slot.weight.numel() for slot in layers) < _SMALL_MODEL_WEIGHTS
     config = NPUW8A8Config(rotation="kronecker") if small else MarlinQQQConfig(128)
     dtype = torch.float32 if device.type == "cpu" else None  # CPUs are slow at 16 bits

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers import Slot, is_layer, skip_head, slots
+from ..layers import Slot, Survey, is_layer, slots
 from ..layouts import GROUP_SIZE, MarlinQQQLayout
 from ..quantize import install_weight
 from ..tensor import AffineQuantizedTensor
@@ -34,9 +34,9 @@ def export_qqq(
     state, _ = exporting.exported_state(model)
     quantized = exporting.quantized_slots(model)
     group_size = GROUP_SIZE if any(state[slot.key].layout.grouped for slot in quantized) else -1
-    layers = {}
+    layers, survey = {}, Survey(model)
     for slot in slots(model):
-        if slot in quantized or skip_head(slot.module, slot.path):
+        if slot in quantized or survey.selects(slot):
             with exporting.naming("export", slot.name):
                 _check_layer(slot, state[slot.key], group_size)
                 layers[slot.key] = slot, exporting.take_bias(state, slot)
@@ -71,7 +71,13 @@ def load_qqq(folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -
         if options.get("wbits") != 4 or options.get("group_size") not in (-1, GROUP_SIZE):
             raise ValueError(f"QQQ has wbits 4 and a group_size of -1 or 128, not {options}")
         files = Importer(path, "model", dtype)
-        layers = [slot for slot in slots(files.model) if skip_head(slot.module, slot.path)]
+        # The files decide, since their writer may have chosen other layers than `skip_head` does.
+        stored, survey = files.shards.files, Survey(files.model)
+        layers = [
+            slot
+            for slot in slots(files.model)
+            if f"{slot.path}.B" in stored or (survey.selects(slot) and slot.key not in stored)
+        ]
         for slot in layers:
             install_weight(slot, _read_layer(files, slot, _layout(slot, options["group_size"])))
         files.read_the_rest({slot.key for slot in layers})

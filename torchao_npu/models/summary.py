@@ -6,7 +6,7 @@ from torch import nn
 
 from ..devices import local_part
 from ..kernels import choose_backend
-from ..layers import Slot, is_head, is_router, slots
+from ..layers import Slot, Survey, slots
 from ..tables import format_bytes, format_table
 from ..tensor import AffineQuantizedTensor
 
@@ -40,7 +40,8 @@ class Summary(list[LayerSummary]):
 
 def summary(model: nn.Module) -> Summary:
     """Each linear layer's name, scheme, bytes and kernel, and the reason for any slow path."""
-    result = Summary(map(_describe, slots(model)))
+    survey = Survey(model)
+    result = Summary(_describe(slot, survey) for slot in slots(model))
     for parameter in map(local_part, model.parameters()):
         result.total_bytes += parameter.nbytes
         if not isinstance(parameter, AffineQuantizedTensor):
@@ -48,13 +49,11 @@ def summary(model: nn.Module) -> Summary:
     return result
 
 
-def _describe(slot: Slot) -> LayerSummary:
+def _describe(slot: Slot, survey: Survey) -> LayerSummary:
     name, module, weight = slot.name, slot.module, local_part(slot.weight)
     if isinstance(weight, AffineQuantizedTensor):
         backend, reason = choose_backend(weight.device)
         kernel = backend.route(weight.token_rule(), weight.packed_weight(), weight.dtype)
         return LayerSummary(name, weight.scheme, weight.nbytes, kernel, reason or "")
-    why = (
-        "output head" if is_head(name) else "router" if is_router(module, name) else "not selected"
-    )
+    why = survey.reason_for_float(module, slot.path) or "not selected"
     return LayerSummary(name, "float", weight.nbytes, "torch", why)

@@ -1,33 +1,17 @@
 """Which modules hold a weight that we can quantize."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-_HEADS = {
-    "cls",
-    "classification_head",
-    "classifier",
-    "embed_out",
-    "generator_lm_head",
-    "lm_head",
-    "output_projection",
-    "predictions",
-    "proj_out",
-    "qa_outputs",
-    "score",
-    "vocab_projector",
-}
-# Inside a block, modules of these names are ordinary layers.
-_TOP_LEVEL_HEADS = {"decoder", "head", "output"}
 _ROW_PARALLEL = re.compile(
     r"(^|\.)(o_proj|down_proj|out_proj|c_proj|fc2|fc_out|wo|w2|dense_4h_to_h"
     r"|(self_attn|(self_)?attention|output)\.dense)(\.base_layer)?$"
 )
-_ADAPTERS = {"lora_A", "lora_B"}
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -63,13 +47,6 @@ class Slot(NamedTuple):
         return self.weight.detach().mT if self.transposed else self.weight.detach()
 
 
-def skip_head(module: nn.Module, name: str) -> bool:
-    """A `filter_fn` for `quantize_`: every layer we can quantize, but heads, routers and LoRA."""
-    if not weight_names(module) or not _ADAPTERS.isdisjoint(name.split(".")):
-        return False
-    return not is_head(name) and not is_router(module, name)
-
-
 def is_layer(module: nn.Module) -> bool:
     # nn.MultiheadAttention marks its out_proj so, because it never calls that module.
     if isinstance(module, NonDynamicallyQuantizableLinear):
@@ -91,23 +68,21 @@ def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-def is_head(name: str) -> bool:
-    return name in _TOP_LEVEL_HEADS or not _HEADS.isdisjoint(name.split("."))
-
-
 def is_row_parallel(name: str) -> bool:
     """Whether tensor parallelism cuts this layer's inputs, rather than its outputs."""
     return bool(_ROW_PARALLEL.search(name))
-
-
-def is_router(module: nn.Module, name: str) -> bool:
-    parts = name.split(".")
-    # A gate that widens its input belongs to a gated MLP; a router narrows it to one score each.
-    narrows = isinstance(module, nn.Linear) and module.out_features < module.in_features
-    return "router" in parts or (narrows and parts[-1] in ("gate", "shared_expert_gate"))
 
 
 def slots(model: nn.Module) -> Iterator[Slot]:
     for path, module in model.named_modules():
         for attribute in weight_names(module):
             yield Slot(path, module, attribute)
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for two living tensors exactly if they are one weight under two names."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+        return id(tensor)
+    if not (address := tensor.data_ptr()):  # empty, or on the meta device
+        return id(tensor)
+    return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()

@@ -1,0 +1,21 @@
+"""A model's layers: which hold a weight that we can quantize, and which should keep it in float."""
+
+from .roles import is_head, is_router
+from .survey import Survey, current_survey, skip_head, surveying
+from .weights import Slot, is_layer, is_row_parallel, is_transposed, memory_of, slots, weight_names
+
+__all__ = [
+    "Slot",
+    "Survey",
+    "current_survey",
+    "is_head",
+    "is_layer",
+    "is_router",
+    "is_row_parallel",
+    "is_transposed",
+    "memory_of",
+    "skip_head",
+    "slots",
+    "surveying",
+    "weight_names",
+]

@@ -1,0 +1,123 @@
+"""What one walk over a model tells about each of its layers, and the filter that uses it."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property
+
+from torch import nn
+
+from .roles import gated_projections_of, heads_of, is_head, is_router, routers_of
+from .uses import float_uses
+from .weights import Slot, memory_of, weight_names
+
+_ADAPTERS = {"lora_A", "lora_B"}
+_GIVEN: ContextVar["Survey | None"] = ContextVar("survey", default=None)
+
+
+class Survey:
+    """A model's layers as they are now. It keeps no weight alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.paths = {module: path for path, module in model.named_modules()}
+        # The places (module, attribute) that hold each parameter, by any one of them.
+        self._holders: dict[tuple[nn.Module, str], list[Slot]] = {}
+        by_memory: dict[Hashable, list[Slot]] = defaultdict(list)
+        for module, path in self.paths.items():
+            for name, parameter in module._parameters.items():
+                if parameter is not None:
+                    self._holders[module, name] = by_memory[memory_of(parameter)]
+                    self._holders[module, name].append(Slot(path, module, name))
+        # What `quantize_` has made of them so far, by config and first holder.
+        self.quantized: dict[Hashable, nn.Parameter] = {}
+
+    def holders(self, slot: Slot) -> list[Slot]:
+        """Every place that held the slot's weight, itself included."""
+        return self._holders.get((slot.module, slot.attribute), [slot])
+
+    def is_tied_to_embedding(self, slot: Slot) -> bool:
+        return any(isinstance(each.module, nn.Embedding) for each in self.holders(slot))
+
+    def reason_for_float(self, module: nn.Module, name: str) -> str | None:
+        """Why `skip_head` leaves out this module, which has a weight that we can quantize."""
+        if not _ADAPTERS.isdisjoint(name.split(".")):
+            return "adapter"
+        if module in self._routers or (is_router(module, name) and module not in self._gated):
+            return "router"
+        tied = self.is_tied_to_embedding(Slot(name, module, "weight"))
+        if tied or module in self._heads or is_head(name):
+            return "output head"
+        return self.needing_floats.get(module)
+
+    def selects(self, slot: Slot) -> bool:
+        """What `skip_head` says of this slot within `quantize_`."""
+        return self.reason_for_float(slot.module, slot.path) is None
+
+    @cached_property
+    def needing_floats(self) -> dict[nn.Module, str]:
+        """The layers with whose quantized weight the model would not run, and why."""
+        reasons: dict[nn.Module, str] = {}
+        for owner in self.paths:
+            for path, use in float_uses(type(owner)).items():  # type: ignore[arg-type]
+                with suppress(AttributeError):  # a layer that only other configurations have
+                    if isinstance(layer := owner.get_submodule(path), nn.Linear):
+                        reasons[layer] = f"{type(owner).__name__} uses its weight directly: {use}"
+        return reasons
+
+    @cached_property
+    def _heads(self) -> set[nn.Module]:
+        return {layer for parent in self.paths for layer in heads_of(parent)}
+
+    @cached_property
+    def _routers(self) -> set[nn.Module]:
+        return {layer for parent in self.paths for layer in routers_of(parent)}
+
+    @cached_property
+    def _gated(self) -> set[nn.Module]:
+        parents = (parent for parent, path in self.paths.items() if "router" not in path)
+        return {layer for parent in parents for layer in gated_projections_of(parent)}
+
+
+def skip_head(module: nn.Module, name: str) -> bool:
+    """A `filter_fn` for `quantize_`: every layer we can quantize, but heads, routers and LoRA.
+
+    It also leaves out a layer whose weight the model uses in a way that needs floats. Within
+    `quantize_` and `calibrate_` it sees the whole model; called alone, only the name and shape.
+    """
+    if not weight_names(module):
+        return False
+    return current_survey(module).reason_for_float(module, name) is None
+
+
+@contextmanager
+def surveying(model: nn.Module) -> Iterator[Survey]:
+    """Lets `skip_head` see `model`, also from within a user's own filter."""
+    token = _GIVEN.set(survey := Survey(model))
+    try:
+        yield survey
+    finally:
+        _GIVEN.reset(token)
+
+
+def current_survey(module: nn.Module) -> Survey:
+    """Of the model that is being quantized, if `module` is part of it; else of `module` alone."""
+    survey = _GIVEN.get() or _survey_of_running_quantize()
+    return survey if survey is not None and module in survey.paths else Survey(module)
+
+
+def _survey_of_running_quantize() -> Survey | None:
+    """torchao hands filters and handlers one module at a time, so look for its own argument."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "quantize_":
+            variables = frame.f_locals
+            if isinstance(model := variables.get("model"), nn.Module):
+                # Kept with the call's variables, so that it is made once and ends with the call.
+                if __name__ not in variables:
+                    variables[__name__] = Survey(model)
+                return variables[__name__]
+        frame = frame.f_back
+    return None
