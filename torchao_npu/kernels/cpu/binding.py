@@ -24,7 +24,9 @@ def check(name: str, tensor: Any, shape: tuple[int, ...], *dtypes: torch.dtype) 
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
     if tensor.numel() and not (tensor.data_ptr() and _fits_its_storage(tensor)):
-        raise ValueError(f"{name} has no memory: its storage was freed, or it wraps other tensors")
+        raise ValueError(
+            f"{name} has no memory: its storage was freed or shrunk, or it wraps other tensors"
+        )
 
 
 def _fits_its_storage(tensor: Tensor) -> bool:
@@ -35,7 +37,13 @@ def _fits_its_storage(tensor: Tensor) -> bool:
         last = sum(
             (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
         )
-    return (tensor.storage_offset() + last) * tensor.itemsize < tensor.untyped_storage().nbytes()
+    end = (tensor.storage_offset() + last + 1) * tensor.itemsize
+    return end <= tensor.untyped_storage().nbytes()
+
+
+def placement(tensor: Tensor) -> tuple[Any, ...]:
+    """What must stay the same for a checked address to stay good."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.untyped_storage().nbytes()
 
 
 def check_bits(bits: int) -> None:
@@ -128,9 +136,9 @@ def bound(operands: TokenRule | PackedWeight) -> tuple[bytes, object]:
     """The operands as the C++ reads them, and whatever must stay alive during the call.
 
     Decoding brings the same ones for every token, and their checks outlast a small kernel. So the
-    result is remembered while their tensors live and stay where they are.
+    result is remembered while their tensors live and keep their placement.
     """
-    key = tuple([(id(o), o.data_ptr()) if type(o) is Tensor else o for o in operands])
+    key = tuple([(id(o), placement(o)) if type(o) is Tensor else o for o in operands])
     if known := _BOUND.get(key):
         return known
     binding, tensors = Binding(), [o for o in operands if isinstance(o, Tensor)]

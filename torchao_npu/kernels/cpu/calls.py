@@ -20,7 +20,7 @@ def linear(
     x = _checked("x", x, (*leading, width), FLOAT_DTYPES)
     if bias is not None:
         bias = _checked("bias", bias, (n,), FLOAT_DTYPES)
-    y = x.new_empty((*leading, n))
+    y = x.new_empty(*leading, n)
     library.native.linear(
         library.rank,
         _thread_count(),
@@ -44,7 +44,7 @@ def quantize(x: Tensor, norm: Norm | None, rule: TokenRule, bound: bytes) -> tup
         gain = _checked("the norm's weight", gain, (width,), (torch.float32,))
     if bias is not None:
         bias = _checked("the norm's bias", bias, (width,), (torch.float32,))
-    codes = x.new_empty((*leading, rule.rows * rule.columns), dtype=torch.int8)
+    codes = x.new_empty(*leading, rule.rows * rule.columns, dtype=torch.int8)
     scale = x.new_empty(leading, dtype=torch.float32)
     library.native.quantize(
         library.rank,
@@ -78,7 +78,7 @@ def matmul(
         scale = _checked("token_scale", scale, leading, (torch.float32,))
     if bias is not None:
         bias = _checked("bias", bias, (n,), FLOAT_DTYPES)
-    y = codes.new_empty((*leading, n), dtype=dtype)
+    y = codes.new_empty(*leading, n, dtype=dtype)
     library.native.matmul(
         library.rank,
         _thread_count(),
@@ -97,7 +97,10 @@ def matmul(
 
 def _checked(name: str, x: Any, shape: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     usual = x is not None and x.shape == shape and x.dtype in dtypes and x.is_cpu
-    # A freed storage has no address, unless the tensor begins at an offset into it.
-    if not usual or not x.data_ptr() or x.storage_offset():
-        check(name, x, tuple(shape), *dtypes)
+    if usual and x.is_contiguous() and not x.is_neg() and x.data_ptr():
+        # A storage may have been shrunk under its tensor.
+        end = x.nbytes + x.storage_offset() * x.itemsize
+        if end <= x.untyped_storage().nbytes():
+            return x
+    check(name, x, tuple(shape), *dtypes)
     return x.resolve_neg().contiguous()
