@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from ..kernels import Norm
 from ..tensor import AffineQuantizedTensor, QuantizedActivation
@@ -117,6 +118,7 @@ class FusedNorm(RMSNorm):
             and gain is not None
             and gain.dtype is torch.float32
             and not torch.is_grad_enabled()
+            and forward_ad._current_level < 0
             and weight is not None
             and (kernel := weight._kernel(x))
             and kernel.checks_operands

@@ -1,6 +1,7 @@
 """The two tensor subclasses and their operators."""
 
-from . import assignment, experts, linear, registries, views  # noqa: F401  (they register operators)
+# These register operators.
+from . import assignment, experts, linear, registries, scaling, views  # noqa: F401
 from .activation import QuantizedActivation
 from .weight import AffineQuantizedTensor
 

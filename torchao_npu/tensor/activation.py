@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..kernels import FLOAT_DTYPES, Norm, add_quantize_tokens, quantize_tokens
 from .base import QuantizedTensor, as_view, aten, register_state_operators
@@ -65,8 +66,8 @@ class QuantizedActivation(QuantizedTensor):
 
 
 def check_input(x: Tensor, weight: AffineQuantizedTensor) -> None:
-    width = weight.spec.in_features
-    if x.dim() == 0 or x.shape[-1] != width:
+    width, shape = weight._spec.in_features, x.shape
+    if not shape or shape[-1] != width:
         raise ValueError(
             f"This quantized layer takes inputs of shape (..., {width}), not {tuple(x.shape)}."
         )
@@ -74,10 +75,21 @@ def check_input(x: Tensor, weight: AffineQuantizedTensor) -> None:
         raise TypeError(
             f"A quantized layer takes float32, bfloat16 or float16 input, not {x.dtype}."
         )
-    if x.device != weight.qdata.device:
+    if not (x.is_cpu and weight.qdata.is_cpu) and x.device != weight.qdata.device:
         raise ValueError(
             f"The input is on {x.device}, but the quantized weight is on {weight.qdata.device}."
         )
+    if forward_ad._current_level >= 0:
+        refuse_tangents(x)
+
+
+def refuse_tangents(*tensors: Tensor | None) -> None:
+    """The kernels would drop the tangent of a dual tensor."""
+    if forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    ):
+        raise AffineQuantizedTensor._unsupported("forward-mode AD, only backward()")
 
 
 def quantize_input(
@@ -85,6 +97,8 @@ def quantize_input(
 ) -> QuantizedActivation:
     """`QuantizedActivation.from_hp` with no gradient, after an optional RMSNorm."""
     check_input(x, weight)
+    if norm is not None:
+        refuse_tangents(norm.weight, norm.bias)
     spec = weight.spec
     if kernel := weight._kernel(x):
         return QuantizedActivation(
@@ -99,6 +113,7 @@ def add_and_quantize_input(
 ) -> tuple[QuantizedActivation, Tensor]:
     """`quantize_input(x + residual, weight, norm)`, and that sum."""
     check_input(x, weight)
+    refuse_tangents(residual, norm.weight, norm.bias)
     both = (each.reshape(-1, weight.spec.in_features) for each in (x, residual))
     codes, scale, total = add_quantize_tokens(*both, weight.token_rule(), norm)  # type: ignore[call-arg,arg-type]
     return _shaped_like(x, codes, scale, weight.spec.fingerprint), total.view(x.shape)

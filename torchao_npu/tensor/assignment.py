@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..layouts import has_values
 from .base import aten, register_state_operators
-from .spec import FIELDS, WeightSpec
+from .spec import FIELDS, OUTPUT_FIELDS, WeightSpec
 from .weight import AffineQuantizedTensor
 
 register_state_operators(AffineQuantizedTensor)
@@ -22,13 +23,20 @@ def _copy(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
             "or use load_state_dict(..., assign=True)."
         )
     targets, sources = target._inner(), source._inner()
-    if target.spec.fingerprint == source.spec.fingerprint and targets.keys() == sources.keys():
+    alike = target.spec.fingerprint == source.spec.fingerprint and targets.keys() == sources.keys()
+    if alike and not _changes_other_inputs(target, source):
         for name, tensor in targets.items():
             tensor.copy_(sources[name])
     elif getattr(target, "_is_param", False):
         # A whole parameter may take on another transform, such as a calibrated one. Its old
         # views keep the old tensors, and so stay consistent.
         adopt(target, source._apply_fn_to_data(lambda t: t.to(target.device, copy=True)))
+    elif alike:
+        raise ValueError(
+            "Cannot copy into some inputs of a weight from one with other scales, since whole rows "
+            "share a scale; quantize the joined float weight and cut the parts from that. To load "
+            "a distributed checkpoint, pass planner=torchao_npu.load_planner(model)."
+        )
     else:
         raise ValueError(
             "Cannot copy into a slice or view of a weight that has another transform or "
@@ -37,6 +45,14 @@ def _copy(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
             "checkpoint, pass planner=torchao_npu.load_planner(model)."
         )
     return target
+
+
+def _changes_other_inputs(target: AffineQuantizedTensor, source: AffineQuantizedTensor) -> bool:
+    pairs = ((getattr(target, name), getattr(source, name)) for name in ("scale", *OUTPUT_FIELDS))
+    return target._shares_rows and any(
+        ours is not None and has_values(ours) and not torch.equal(ours, theirs.to(ours.device))
+        for ours, theirs in pairs
+    )
 
 
 @AffineQuantizedTensor.implements_torch_function(Tensor.data.__set__)  # type: ignore[attr-defined]
@@ -71,8 +87,8 @@ def _format(spec: WeightSpec) -> tuple[Any, ...]:
 
 
 def adopt(target: AffineQuantizedTensor, source: AffineQuantizedTensor) -> None:
-    for name in (*FIELDS, "spec"):
-        setattr(target, name, getattr(source, name))
+    target.__dict__.update({name: getattr(source, name) for name in (*FIELDS, "_shares_rows")})
+    target._describe(source.spec, target.dtype)
 
 
 def _check_both_quantized(target: Tensor, source: Tensor) -> None:

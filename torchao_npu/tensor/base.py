@@ -19,6 +19,8 @@ class QuantizedTensor(TorchAOBaseTensor):
     qdata: Tensor
     scale: Tensor
     _unsupported_advice: str
+    # True for a view of some of a weight's inputs: its scales serve the other inputs too.
+    _shares_rows = False
 
     def _map(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
         """A tensor like this one, with `function` applied to each inner tensor."""
@@ -82,7 +84,10 @@ class QuantizedTensor(TorchAOBaseTensor):
 def as_view(func: Any, args: Any, kwargs: Any, build: Callable[[], Tensor]) -> Tensor:
     """Build a view of `args[0]`. It must be an inference tensor exactly when its base is one."""
     with torch.inference_mode(args[0].is_inference()):
-        return return_and_correct_aliasing(func, args, kwargs, build())
+        view: Any = build()
+        if args[0]._shares_rows:
+            view._shares_rows = True
+        return return_and_correct_aliasing(func, args, kwargs, view)
 
 
 def register_state_operators(cls: type[QuantizedTensor]) -> None:

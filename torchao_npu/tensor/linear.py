@@ -5,9 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..kernels import FLOAT_DTYPES, quantized_linear, scaled_matmul
-from .activation import QuantizedActivation, check_input
+from .activation import QuantizedActivation, check_input, refuse_tangents
 from .base import aten
 from .weight import AffineQuantizedTensor
 
@@ -23,7 +24,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
             QuantizedActivation if isinstance(x, QuantizedActivation) else AffineQuantizedTensor
         )
         raise culprit._unsupported("a matmul with a float weight")
-    spec = weight.spec
+    spec = weight._spec
     if spec.transposed != transposed or spec.experts is not None:
         if transposed and bias is None and torch._C._current_graph_task_id() >= 0:
             # A DTensor's backward pass arrives as a bare matmul. This is `_StraightThrough`'s.
@@ -32,7 +33,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
     try:
         if not isinstance(x, QuantizedActivation):
             check_input(x, weight)
-        elif x.fingerprint != spec.fingerprint or x.qdata.device != weight.qdata.device:
+        elif x.fingerprint != weight.spec.fingerprint or x.qdata.device != weight.qdata.device:
             check_input(x, weight)
             raise ValueError(
                 "This QuantizedActivation was made with another transform or activation rule "
@@ -54,7 +55,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) 
 
 
 def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> Tensor:
-    spec = weight.spec
+    spec = weight._spec
     if isinstance(x, QuantizedActivation):
         if x.qdata.dtype is torch.int8 and (kernel := weight._kernel(x.qdata)):
             return kernel.matmul(x.qdata, x.scale, bias, x.float_dtype)
@@ -71,12 +72,14 @@ def _forward(x: Tensor, weight: AffineQuantizedTensor, bias: Tensor | None) -> T
 
 
 def _check_bias(bias: Tensor, weight: AffineQuantizedTensor) -> None:
-    shape, device = (weight.spec.out_features,), weight.qdata.device
+    shape, device = (weight._spec.out_features,), weight.qdata.device
     if bias.shape != shape or bias.dtype not in FLOAT_DTYPES or bias.device != device:
         raise ValueError(
             f"The bias must be a float32, bfloat16 or float16 tensor of shape {shape} on "
             f"{device}, not {bias.dtype} {tuple(bias.shape)} on {bias.device}."
         )
+    if forward_ad._current_level >= 0:
+        refuse_tangents(bias)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -121,6 +124,13 @@ def _addmm(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
         raise AffineQuantizedTensor._unsupported(f"addmm with {', '.join(kwargs)}=")
     bias, x, weight = args
     return _multiply(x, weight, bias, transposed=True)
+
+
+@AffineQuantizedTensor.implements_torch_function(F.multi_head_attention_forward)
+def _attention(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """WavLM passes its layers' weights. For strided tokens, PyTorch would expand those."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return func(*(tokens.contiguous() for tokens in args[:3]), *args[3:], **kwargs)
 
 
 for _cls in (AffineQuantizedTensor, QuantizedActivation):

@@ -65,7 +65,10 @@ def _split(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     pieces = torch.arange(weight.shape[dim], device="meta").split(sizes)
     bounds = pairwise(accumulate(map(len, pieces), initial=0))
     with torch.inference_mode(weight.is_inference()):
-        return [_cut(weight, dim, start, stop) for start, stop in bounds]
+        parts: list[Any] = [_cut(weight, dim, start, stop) for start, stop in bounds]
+    for part in parts:
+        part._shares_rows |= weight._shares_rows
+    return parts
 
 
 def pick_experts(weight: AffineQuantizedTensor, index: int | slice | Tensor) -> Tensor:
@@ -122,9 +125,11 @@ def _cut_inputs(weight: AffineQuantizedTensor, start: int, stop: int) -> Tensor:
     if start:  # the slices' outputs are summed, so only the first carries the constant terms
         tensors |= {n: torch.zeros_like(tensors[n]) for n in OUTPUT_FIELDS if n in tensors}
     spec = replace(spec, in_features=width, rows=rows, columns=columns)
-    return type(weight)(
+    part = type(weight)(
         tensors, replace(spec, fingerprint=fingerprint(spec, tensors)), weight.dtype
     )
+    part._shares_rows = True
+    return part
 
 
 def _cut_codes(

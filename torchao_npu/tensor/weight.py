@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch._C import _is_tracing
 from torch._C import _len_torch_dispatch_stack as _open_modes
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..kernels import FLOAT_DTYPES, PackedWeight, Prepared, TokenRule, forced_backend, prepare
-from ..layouts import GROUP_SIZE, LAYOUTS, Layout, Packed, Plain, ceil_div
+from ..layouts import GROUP_SIZE, LAYOUTS, Layout, Packed, Plain, ceil_div, has_values
 from ..transforms import Transform
 from . import saved_format
 from .base import QuantizedTensor
-from .spec import FIELDS, WeightSpec, check_spec, check_tensors, fingerprint
+from .spec import FIELDS, INPUT_FIELDS, WeightSpec, check_spec, check_tensors, fingerprint
 
 # The weight behind each living result of `dequantize()`, so that changing that result
 # and quantizing it again can keep the calibration.
 ORIGINS = WeakTensorKeyDictionary()
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_version = attrgetter("_version")
 
 
 class AffineQuantizedTensor(QuantizedTensor):
@@ -38,7 +42,6 @@ class AffineQuantizedTensor(QuantizedTensor):
     optional_tensor_data_names: ClassVar = ["act_pre_scale"]
     tensor_attribute_names: ClassVar = ["header"]
 
-    spec: WeightSpec
     group_scale: Tensor | None = None
     shift: Tensor | None = None
     pre_scale: Tensor | None = None
@@ -49,6 +52,11 @@ class AffineQuantizedTensor(QuantizedTensor):
     quant_bias: Tensor | None = None
     bias_correction: Tensor | None = None
 
+    # `spec` without its look at the tensors, for paths that are hot and need no fingerprint.
+    _spec: WeightSpec
+    # The input tensors whose in-place changes can be seen, and how many each had had.
+    _watched: list[Tensor]
+    _versions: list[int]
     # Kernels that were prepared for these tensors, by the back end that use_backend forced.
     _kernels: dict[str | None, Prepared]
     # A compiled model flattens every weight twice for each call.
@@ -62,17 +70,48 @@ class AffineQuantizedTensor(QuantizedTensor):
         return Tensor._make_wrapper_subclass(cls, spec.shape, dtype=dtype, device=device)
 
     def __init__(self, tensors: Mapping[str, Tensor], spec: WeightSpec, dtype: torch.dtype) -> None:
-        self.__dict__.update(tensors, spec=spec)
-        self._refresh(dtype)
+        self.__dict__.update(tensors)
+        self._describe(spec, dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in FIELDS or name == "spec":
-            self._refresh(self.dtype)
+        if name in FIELDS:
+            spec = self._fingerprinted(self._spec) if name in INPUT_FIELDS else self.spec
+            self._describe(spec, self.dtype)
 
-    def _refresh(self, dtype: torch.dtype) -> None:
+    @property
+    def spec(self) -> WeightSpec:
+        """The weight's description. Its fingerprint follows the tensors."""
+        self._notice_changes()
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: WeightSpec) -> None:
+        self._describe(self._fingerprinted(spec), self.dtype)
+
+    def _describe(self, spec: WeightSpec, dtype: torch.dtype) -> None:
+        """Take `spec` as true of the present tensors, and drop what was derived from others."""
         names = [name for name in FIELDS if getattr(self, name) is not None]
-        self.__dict__.update(_kernels={}, _flattened=(names, (self.spec, dtype)))
+        inputs = (getattr(self, name) for name in INPUT_FIELDS)
+        watched = [t for t in inputs if type(t) in _PLAIN and not t.is_inference()]
+        self.__dict__.update(
+            _spec=spec,
+            _watched=watched,
+            _versions=[*map(_version, watched)],
+            _kernels={},
+            _flattened=(names, (spec, dtype)),
+        )
+
+    def _notice_changes(self) -> None:
+        if not is_dynamo_compiling() and self._versions != [*map(_version, self._watched)]:
+            self._describe(self._fingerprinted(self._spec), self._flattened[1][1])
+
+    def _fingerprinted(self, spec: WeightSpec) -> WeightSpec:
+        """`spec` with the digest of the present tensors. Without values, the old one stands."""
+        inputs = _present({name: getattr(self, name) for name in INPUT_FIELDS})
+        if not all(map(has_values, inputs.values())):
+            return spec
+        return replace(spec, fingerprint=fingerprint(spec, inputs))
 
     @classmethod
     def from_plain(
@@ -128,7 +167,7 @@ class AffineQuantizedTensor(QuantizedTensor):
 
     @property
     def layout(self) -> Layout:
-        return LAYOUTS[self.spec.layout]
+        return LAYOUTS[self._spec.layout]
 
     @property
     def transform(self) -> Transform | None:
@@ -195,7 +234,7 @@ class AffineQuantizedTensor(QuantizedTensor):
         return type(self)(tensors, spec, self.dtype)
 
     def token_rule(self) -> TokenRule:
-        spec = self.spec
+        spec = self._spec
         return TokenRule(
             spec.in_features,
             spec.rows,
@@ -211,7 +250,7 @@ class AffineQuantizedTensor(QuantizedTensor):
         )
 
     def packed_weight(self) -> PackedWeight:
-        spec = self.spec
+        spec = self._spec
         return PackedWeight(
             spec.layout,
             spec.out_features,
@@ -245,6 +284,7 @@ class AffineQuantizedTensor(QuantizedTensor):
         return type(self)(tensors, self.spec, dtype)
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[WeightSpec, torch.dtype]]:
+        self._notice_changes()
         names, context = self._flattened
         return names[:], context
 
@@ -256,7 +296,8 @@ class AffineQuantizedTensor(QuantizedTensor):
 
     @property
     def header(self) -> saved_format.Header:
-        return saved_format.write_header(self.spec, self.dtype, self._inner())
+        # Writes through `.data` or numpy, and to inference tensors, leave no other trace.
+        return saved_format.write_header(self._fingerprinted(self._spec), self.dtype, self._inner())
 
     @property
     def act_pre_scale(self) -> Tensor | None:
