@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..extras import require
-from ..layers import Slot, is_head, slots
+from ..layers import Slot, slots
+from ..models.export_rules.common import check_storable
 from ..models.folding import folded_state
 from ..models.wiring import Wiring, find_wiring
 from ..tensor import AffineQuantizedTensor
 
 SHARD_BYTES = 4_000_000_000
-RECALIBRATE = "calibrate with exportable=True (quantize --exportable)"
 
 
 def check_transformers_model(model: Any, function: str) -> None:
@@ -64,16 +64,7 @@ def take_bias(state: dict[str, Any], slot: Slot) -> Tensor | None:
     Refuses what neither format can hold.
     """
     weight, bias = state[slot.key], state.pop(f"{slot.path}.bias", None)
-    if is_head(slot.path):
-        raise ValueError("servers keep the output head in float; quantize with skip_head")
-    if slot.transposed:
-        raise ValueError("the format has no place for a weight that is stored transposed")
-    if weight.spec.padded_width != weight.spec.in_features:
-        raise ValueError(f"its transform pads its inputs; use rotation=None, or {RECALIBRATE}")
-    if weight.shift is not None or (bias is None and weight.bias_correction is not None):
-        raise ValueError(f"the format has no place for the shift of its input; {RECALIBRATE}")
-    if weight.pre_scale is not None:
-        raise ValueError(f"its channel scales fold into no norm or layer; {RECALIBRATE}")
+    check_storable(slot, weight, has_bias=bias is not None)
     if bias is None:
         return None
     return bias.float() if weight.bias_correction is None else bias.float() + weight.bias_correction

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..layers import Slot, Survey, is_layer, slots
 from ..layouts import GROUP_SIZE, MarlinQQQLayout
+from ..models.export_rules.qqq import check_layer, group_size_for, layout_for
 from ..quantize import install_weight
 from ..tensor import AffineQuantizedTensor
 from . import exporting
@@ -33,12 +34,12 @@ def export_qqq(
     exporting.check_transformers_model(model, "export_qqq")
     state, _ = exporting.exported_state(model)
     quantized = exporting.quantized_slots(model)
-    group_size = GROUP_SIZE if any(state[slot.key].layout.grouped for slot in quantized) else -1
+    group_size = group_size_for(state[slot.key] for slot in quantized)
     layers, survey = {}, Survey(model)
     for slot in slots(model):
         if slot in quantized or survey.selects(slot):
             with exporting.naming("export", slot.name):
-                _check_layer(slot, state[slot.key], group_size)
+                check_layer(slot, state[slot.key], group_size)
                 layers[slot.key] = slot, exporting.take_bias(state, slot)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
@@ -47,7 +48,7 @@ def export_qqq(
                 yield key, exporting.narrowed(key, value, torch.float16)
                 continue
             slot, bias = layers[key]
-            weight = value.to_layout(_layout(slot, group_size))
+            weight = value.to_layout(layout_for(slot, group_size))
             for field, name in _NAMES.items():
                 if (tensor := getattr(weight, field)) is not None:
                     yield f"{slot.path}.{name}", tensor
@@ -79,7 +80,7 @@ def load_qqq(folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -
             if f"{slot.path}.B" in stored or (survey.selects(slot) and slot.key not in stored)
         ]
         for slot in layers:
-            install_weight(slot, _read_layer(files, slot, _layout(slot, options["group_size"])))
+            install_weight(slot, _read_layer(files, slot, layout_for(slot, options["group_size"])))
         files.read_the_rest({slot.key for slot in layers})
         return files.finish()
 
@@ -88,33 +89,6 @@ def is_qqq(quantization_config: Any) -> bool:
     return (
         isinstance(quantization_config, dict) and quantization_config.get("quant_method") == "qqq"
     )
-
-
-def _layout(slot: Slot, group_size: int) -> MarlinQQQLayout:
-    # A group that spans the whole row means one scale per channel.
-    return MarlinQQQLayout(None if slot.weight.shape[-1] <= GROUP_SIZE else group_size)
-
-
-def _check_layer(slot: Slot, weight: Any, group_size: int) -> None:
-    if not is_layer(slot.module):
-        raise ValueError("the format has no experts")
-    if not isinstance(weight, AffineQuantizedTensor):
-        raise ValueError("it is in float, but the format has every layer but the head in 4 bits")
-    if (weight.layout.bits, weight.spec.activation_bits) != (4, 8):
-        raise ValueError(f"it is {weight.scheme}; quantize it with MarlinQQQConfig")
-    if weight.token_rule().mixes:
-        raise ValueError(
-            "the format has no online transform; call rotate_ on the float model and quantize "
-            "with rotation=None (quantize --offline-rotation --exportable)"
-        )
-    n, k = weight.shape
-    if (k % 128 or n % 64) and (k % 64 or n % 128):
-        raise ValueError(
-            f"QQQ's kernel needs (inputs, outputs) to be a multiple of (128, 64) or of (64, 128), "
-            f"not ({k}, {n}); use save_pretrained, which takes any shape"
-        )
-    if _layout(slot, group_size).grouped and k % GROUP_SIZE:
-        raise ValueError(f"groups of 128 do not fill its {k} inputs; use group_size=None")
 
 
 def _read_layer(files: Importer, slot: Slot, layout: MarlinQQQLayout) -> AffineQuantizedTensor:

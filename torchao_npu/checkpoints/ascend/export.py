@@ -9,7 +9,12 @@ from torch import Tensor
 
 from ...kernels import FLOAT_DTYPES
 from ...layers import slots
-from ...models.wiring import Wiring
+from ...models.export_rules.ascend import (
+    check_joined,
+    layer_type,
+    move_shifts_to_norms,
+    parallel_obstacle,
+)
 from ...tensor import AffineQuantizedTensor
 from ...transforms import server_shape
 from .. import exporting
@@ -17,7 +22,6 @@ from ..names import HubNames, part_of
 from ..shard_writer import write_shards
 from ..shards import write_json
 from ..staging import staged_folder
-from .serving import check_joined, layer_type, parallel_obstacle
 from .types import DESCRIPTION, FLOAT, RANKED, STEM, W4A4_ROTATED, W8A8_STATIC
 
 _MOST_RANKS = 64
@@ -46,7 +50,7 @@ def export_ascend(
     stored = dtype or model.dtype
     served = torch.bfloat16 if stored == torch.float32 else stored
     state, wiring = exporting.exported_state(model)
-    _move_shifts_to_norms(state, wiring)
+    move_shifts_to_norms(state, wiring)
     types, biases = {}, {}
     for slot in slots(model):
         with exporting.naming("export", slot.name):
@@ -87,18 +91,6 @@ def export_ascend(
         f"{' only' if W8A8_STATIC in types.values() else ''}, "
         f"with tensor parallel size {' or '.join(map(str, sizes))}."
     )
-
-
-def _move_shifts_to_norms(state: dict[str, Any], wiring: Wiring) -> None:
-    """The server gives its RMSNorms a bias if the folder has one."""
-    for site in (site for site in wiring.norms if site.can_scale()):
-        keys = [f"{name}.weight" for name in site.readers]
-        shifts: list[Any] = [getattr(state[key], "shift", None) for key in keys]
-        if site.name.endswith("norm") and all(
-            shift is not None and torch.equal(shift, shifts[0]) for shift in shifts
-        ):
-            state[f"{site.name}.bias"] = state.get(f"{site.name}.bias", 0) - shifts[0]
-            state |= {key: state[key].with_tensors(shift=None) for key in keys}
 
 
 def _parts(

@@ -1,12 +1,9 @@
 """The format's files and layer types."""
 
+from ...models.export_rules.ascend import FLOAT, W4A4, W4A4_ROTATED, W8A8_DYNAMIC, W8A8_STATIC
+
 DESCRIPTION, STEM = "quant_model_description.json", "quant_model_weights"
 
-FLOAT = "FLOAT"
-W8A8_DYNAMIC = "W8A8_DYNAMIC"
-W8A8_STATIC = "W8A8"
-W4A4 = "W4A4_DYNAMIC"
-W4A4_ROTATED = "W4A4_FLATQUANT_DYNAMIC"
 TYPES = (FLOAT, W8A8_DYNAMIC, W8A8_STATIC, W4A4, W4A4_ROTATED)
 
 # `model_quant_type` is the last of these that the folder holds.

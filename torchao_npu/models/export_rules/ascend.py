@@ -3,14 +3,38 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
+
 from ...layers import Slot, is_layer, is_row_parallel
 from ...tensor import AffineQuantizedTensor
 from ...transforms import server_shape
-from ..exporting import RECALIBRATE
-from .types import FLOAT, W4A4, W4A4_ROTATED, W8A8_DYNAMIC, W8A8_STATIC
+from ..sites import NormSite
+from ..wiring import Wiring
+from .common import RECALIBRATE
+
+FLOAT = "FLOAT"
+W8A8_DYNAMIC = "W8A8_DYNAMIC"
+W8A8_STATIC = "W8A8"
+W4A4 = "W4A4_DYNAMIC"
+W4A4_ROTATED = "W4A4_FLATQUANT_DYNAMIC"
 
 # The server joins these layers into one, which has a single type and input rule.
 _JOINED = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "mlp", "up_proj": "mlp"}
+
+
+def takes_shift(site: NormSite) -> bool:
+    """The server gives its RMSNorms a bias if the folder has one, and knows them by name."""
+    return site.can_scale() and site.name.endswith("norm")
+
+
+def move_shifts_to_norms(state: dict[str, Any], wiring: Wiring) -> None:
+    """Replace in `state` each shift that a norm's bias can take over."""
+    for site in filter(takes_shift, wiring.norms):
+        keys = [f"{name}.weight" for name in site.readers]
+        shifts: list[Any] = [getattr(state[key], "shift", None) for key in keys]
+        if all(shift is not None and torch.equal(shift, shifts[0]) for shift in shifts):
+            state[f"{site.name}.bias"] = state.get(f"{site.name}.bias", 0) - shifts[0]
+            state |= {key: state[key].with_tensors(shift=None) for key in keys}
 
 
 def layer_type(slot: Slot, weight: Any) -> str:

@@ -1,0 +1,1 @@
+"""What other programs' formats can hold. The exports ask, and so does `exportable=True`."""
