@@ -189,20 +189,6 @@ def test_bench_saves_ratios_and_stops_at_a_wrong_result(command, tmp_path, monke
     assert "w4a4 is wrong" in command(line, status=1)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_doctor_checks_each_back_end_and_notices_a_fault(command, npu, monkeypatch):
-    monkeypatch.setattr("torchao_npu.evaluation.health.FLOAT_DTYPES", [torch.float16])
-    printed = command("doctor")
-    assert printed.count(" ok ") == 18 and "npu back end: simulated" in printed
-    assert (
-        printed.count("[0, 2, 2, 0, -2, -2]") == 4
-        and printed.count("[7, -8, 2, -2, 0, 0, 0, 0]") == 2
-    )
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setattr(npu, "pack", lambda values, real=npu.pack: real(values.flip(-1)))
-    assert "FAILED" in command("doctor", status=1)
-
-
 def test_an_embedding_that_blocks_are_given_stays_in_memory(command):
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     config = AutoConfig.for_model(

@@ -16,7 +16,7 @@ from ..checkpoints.kinds import is_quantized, load_model
 from ..checkpoints.loading import load_config, model_class
 from ..config import DYNAMIC_SCHEMES, SCHEMES
 from ..evaluation import layer_speed
-from ..evaluation.health import machine
+from ..evaluation.environment import machine
 from ..evaluation.model_speed import time_models
 from ..evaluation.timing import read_bandwidth
 from ..extras import require

@@ -2,9 +2,14 @@
 
 import argparse
 
-from ..evaluation import ascend_probes, health
+import torch
+
+from ..evaluation import ascend_probes, environment, health
 from ..kernels.backends import BACKENDS, unavailable_reason
+from ..progress import progress
 from ..tables import format_table
+
+_RESULTS = {True: "ok", False: "FAILED", None: "not asked"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,29 +17,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print("\n".join(f"{name}: {version}" for name, version in health.versions().items()))
-    failed = 0
+    print("\n".join(f"{name}: {version}" for name, version in environment.versions().items()))
+    results: list[bool] = []
     for name in BACKENDS[1:]:
         if reason := unavailable_reason(name):
             print(f"\n{name} back end: unavailable, since {reason}")
             continue
         device = health.backend_device(name)
-        where = health.machine(device)["device"] if device.type == name else "simulated on the CPU"
+        real = device.type == name
+        where = environment.machine(device)["device"] if real else "simulated on the CPU"
         print(f"\n{name} back end: {where}")
-        checks = list(health.check_backend(name))
-        failed += sum(not check.passed for check in checks)
-        rows = (
-            (
-                *c[:2],
-                "ok" if c.passed else "FAILED",
-                f"{c.error:.1e}",
-                f"{c.seconds * 1e3:.3f}",
-                c.route,
-            )
-            for c in checks
-        )
-        print(format_table(("scheme", "dtype", "result", "error", "ms", "route"), rows))
+        results += _check_backend(name)
         if name == "npu":
-            print(f"\n{format_table(ascend_probes.Answer._fields, ascend_probes.probe(device))}")
-    print(f"\n{failed} checks failed." if failed else "\nEvery check passed.")
+            results += _probe_ascend(device)
+    if not results:
+        print("\nNothing was checked, since no back end is available; the lines above say why.")
+        return 1
+    failed = results.count(False)
+    print(f"\n{failed} of {len(results)} checks failed." if failed else "\nEvery check passed.")
     return int(failed > 0)
+
+
+def _check_backend(name: str) -> list[bool]:
+    cases = progress(list(health.cases(name)), "Checking", "case")
+    checks = [health.check(name, case) for case in cases]
+    header = "scheme", "dtype", "NxK", "tokens", "result", "error", "sums", "ms", "route"
+    print(format_table(header, map(_row, checks)))
+    return [check.passed for check in checks]
+
+
+def _row(check: health.Check) -> tuple[object, ...]:
+    case = check.case
+    return (
+        case.scheme,
+        str(case.dtype).removeprefix("torch."),
+        f"{case.outputs}x{case.inputs}",
+        case.tokens,
+        _RESULTS[check.passed],
+        f"{check.error:.1e}",
+        check.sums,
+        f"{check.seconds * 1e3:.3f}",
+        check.route,
+    )
+
+
+def _probe_ascend(device: torch.device) -> list[bool]:
+    answers = list(ascend_probes.probe(device))
+    rows = ((each.question, _RESULTS[each.passed], each.assumed, each.found) for each in answers)
+    print(f"\n{format_table(('question', 'result', 'assumed', 'found'), rows)}")
+    return [each.passed for each in answers if each.passed is not None]

@@ -1,123 +1,142 @@
-"""Versions, and each back end against the reference."""
+"""Each back end against the reference."""
 
-import platform
 from collections.abc import Iterator
 from functools import partial
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config import SCHEMES
-from ..kernels import FLOAT_DTYPES, Norm, use_backend
+from ..config import DYNAMIC_SCHEMES, SCHEMES
+from ..kernels import FLOAT_DTYPES, Norm, reference, use_backend
 from ..kernels.backends import is_simulated, load_backend
-from ..kernels.cpu import library
 from ..models import summary
 from ..quantize import quantize_weight
 from ..tensor.activation import add_and_quantize_input, quantize_input
 from ..tensor.experts import multiply_groups
 from .timing import seconds
 
-_PACKAGES = (
-    "torchao-npu",
-    "torch",
-    "torchao",
-    "transformers",
-    "triton",
-    "torch-npu",
-    "vllm-ascend",
-)
-# A 16-bit transform moves about one 4-bit code in a hundred by one step.
-_TOLERANCE = 0.06
+# By activation bits. A 16-bit transform moves a few codes in a hundred by one step.
+_TOLERANCES = {4: 0.06, 8: 0.015}
+_COMPARED_TOKENS = 16  # the reference is slow, so it gets only a sample
+
+# (inputs, tokens) that lead to other kernels: matmul tiles go by the tokens, quantizers by width.
+_SIZES = ((4096, 1), (4096, 17), (4096, 300), (14336, 17), (18944, 17))
+_ACCELERATOR_SIZES = (*_SIZES, (4096, 4096))
+_SIMULATOR_SIZES = ((256, 1), (256, 17))
+
+
+class Case(NamedTuple):
+    scheme: str
+    dtype: torch.dtype
+    outputs: int
+    inputs: int
+    tokens: int
+    every_call: bool  # with fused norms and experts too
 
 
 class Check(NamedTuple):
-    scheme: str
-    dtype: str
-    error: float  # the largest over the plain, the fused-norm and the experts' calls
+    case: Case
+    passed: bool
+    error: float  # the largest over the calls
+    sums: str  # "exact", "wrong", or "-" where the back end does not give them out
     seconds: float
     route: str
-
-    @property
-    def passed(self) -> bool:
-        return self.error <= _TOLERANCE
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "system": platform.platform()}
-    for name in _PACKAGES:
-        found[name] = next((d.version for d in metadata.distributions(name=name)), "not installed")
-    return found
-
-
-def machine(device: torch.device) -> dict[str, Any]:
-    if device.type == "cpu":
-        kernel = library.paths[library.rank] if library.paths else "reference"
-        name = f"{platform.machine()} CPU ({kernel}), {torch.get_num_threads()} threads"
-    else:
-        name = getattr(torch, device.type).get_device_name(device)
-    return {"device": name, "torch": torch.__version__}
 
 
 def backend_device(name: str) -> torch.device:
     return torch.device("cpu" if name == "cpu" or is_simulated(load_backend(name)) else name)
 
 
-def check_backend(name: str) -> Iterator[Check]:
-    """A failure of any kind is a result too, so that one run reports everything."""
-    device = backend_device(name)
-    size = 128 if device.type != name else 1024  # simulators are slow
+def cases(name: str) -> Iterator[Case]:
+    simulated = backend_device(name).type != name
+    outputs = 128 if simulated else 1024
+    sizes = _SIMULATOR_SIZES if simulated else _SIZES if name == "cpu" else _ACCELERATOR_SIZES
     for scheme in SCHEMES:
         for dtype in FLOAT_DTYPES:
-            label = scheme, str(dtype).removeprefix("torch.")
-            try:
-                gap, time, route = _compare(name, device, scheme, dtype, size)
-                yield Check(*label, gap, time, route)
-            except Exception as error:
-                yield Check(*label, torch.nan, torch.nan, one_line(error))
+            yield Case(scheme, dtype, outputs, 2 * outputs, 16, every_call=True)
+        if scheme in DYNAMIC_SCHEMES:
+            for inputs, tokens in sizes:
+                yield Case(scheme, torch.float16, outputs, inputs, tokens, every_call=False)
+
+
+def check(backend: str, case: Case) -> Check:
+    """A failure of any kind is a result too, so that one run reports everything."""
+    try:
+        return _compare(backend, case)
+    except Exception as error:
+        return Check(case, False, torch.nan, "-", torch.nan, one_line(error))
 
 
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
+class _Operands(NamedTuple):
+    weight: Any
+    experts: Any
+    x: Tensor
+    residual: Tensor
+    bias: Tensor
+    gain: Tensor
+
+
 @torch.no_grad()
-def _compare(
-    backend: str, device: torch.device, scheme: str, dtype: torch.dtype, size: int
-) -> tuple[float, float, str]:
-    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
-    experts: Any = quantize_weight(noise(2, size, 2 * size).to(dtype) / size, SCHEMES[scheme]())
-    if scheme.endswith("static"):
-        experts = experts.with_tensors(
-            static_scale=torch.tensor([2**-4]), static_offset=torch.tensor([3.0])
-        )
-    operands = (
-        experts,
-        noise(2, 16, 2 * size).to(dtype),
-        noise(size).to(dtype) / 64,
-        noise(2 * size),
-    )
+def _compare(backend: str, case: Case) -> Check:
+    device, on_cpu = backend_device(backend), _random_operands(case)
+    rows = torch.linspace(0, case.tokens - 1, min(case.tokens, _COMPARED_TOKENS)).round().long()
     with use_backend("reference"):
-        wanted = _outputs(*operands)
-    experts, x, bias, gain = (operand.to(device) for operand in operands)
+        wanted = _outputs(on_cpu._replace(x=on_cpu.x[rows]), case.every_call)
+    operands = _Operands(*(operand.to(device) for operand in on_cpu))
     layer = torch.nn.Linear(1, 1, device="meta")
-    layer.weight = torch.nn.Parameter(experts[0], requires_grad=False)
+    layer.weight = torch.nn.Parameter(operands.weight, requires_grad=False)
     with use_backend(backend):
-        found = _outputs(experts, x, bias, gain)
-        time = min(seconds(lambda: F.linear(x[0], layer.weight), device) for _ in range(3))
+        found = _outputs(operands, case.every_call)[:, rows]
+        call = partial(F.linear, operands.x, layer.weight, operands.bias)
+        time = min(seconds(call, device) for _ in range(3 if device.type == backend else 1))
         route = summary(layer)[0].kernel
-    return float(((found - wanted).norm(dim=1) / wanted.norm(dim=1)).max()), time, route
+        sums = _compare_sums(load_backend(backend), operands, on_cpu.weight, rows)
+    error = float(((found - wanted).norm(dim=(1, 2)) / wanted.norm(dim=(1, 2))).max())
+    passed = error <= _TOLERANCES[on_cpu.weight.spec.activation_bits] and sums != "wrong"
+    return Check(case, passed, error, sums, time, route)
 
 
-def _outputs(experts: Any, x: Tensor, bias: Tensor, gain: Tensor) -> Tensor:
-    weight, norm = experts[0], Norm(gain, None, 1e-6)
-    ends = torch.tensor([5, 16], device=x.device)
-    outputs = (
-        F.linear(x[0], weight, bias),
-        F.linear(quantize_input(x[0], weight, norm), weight),
-        F.linear(add_and_quantize_input(x[0], x[1], weight, norm)[0], weight),
-        multiply_groups(x[0], experts.mT, ends),
+def _random_operands(case: Case) -> _Operands:
+    generator, (n, k) = torch.Generator().manual_seed(0), (case.outputs, case.inputs)
+    noise = partial(torch.randn, generator=generator)
+    floats = (noise(2 if case.every_call else 1, n, k) / k**0.5).to(case.dtype)
+    experts: Any = quantize_weight(floats, SCHEMES[case.scheme](weight_scale="absmax"))
+    if case.scheme not in DYNAMIC_SCHEMES:
+        static = {"static_scale": torch.tensor([2**-4]), "static_offset": torch.tensor([3.0])}
+        experts = experts.with_tensors(**static)
+    # What calibration adds to a layer.
+    weight = experts[0].with_tensors(
+        shift=noise(k) / 4, pre_scale=(noise(k) / 4).exp(), bias_correction=noise(n) / 4
     )
-    return torch.stack(outputs).flatten(1).float().cpu()
+    x, residual = noise(2, case.tokens, k).to(case.dtype)
+    return _Operands(weight, experts, x, residual, noise(n).to(case.dtype) / 4, noise(k))
+
+
+def _outputs(operands: _Operands, every_call: bool) -> Tensor:
+    weight, experts, x, residual, bias, gain = operands
+    outputs = [F.linear(x, weight, bias)]
+    if every_call:
+        norm, ends = Norm(gain, None, 1e-6), torch.tensor([5, len(x)], device=x.device)
+        outputs += [
+            F.linear(x, experts[0]),
+            F.linear(quantize_input(x, weight, norm), weight),
+            F.linear(add_and_quantize_input(x, residual, weight, norm)[0], weight),
+            multiply_groups(x, experts.mT, ends),
+        ]
+    return torch.stack(outputs).float().cpu()
+
+
+def _compare_sums(backend: Any, operands: _Operands, weight_on_cpu: Any, rows: Tensor) -> str:
+    if not hasattr(backend, "accumulate"):
+        return "-"
+    weight, bits = operands.weight, operands.weight.spec.activation_bits
+    codes = quantize_input(operands.x, weight).qdata
+    found = backend.accumulate(codes, bits, weight.packed_weight()).cpu()[rows]
+    wanted = reference.accumulate(codes.cpu()[rows], bits, weight_on_cpu.packed_weight())
+    return "exact" if torch.equal(found, wanted) else "wrong"
