@@ -1,6 +1,7 @@
 """What the exports to other programs' formats have in common."""
 
 import copy
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,28 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..extras import require
-from ..layers import Slot, slots
+from ..layers import Slot, weight_names
 from ..models.export_rules.common import check_storable
 from ..models.folding import folded_state
+from ..models.ties import must_untie
 from ..models.wiring import Wiring, find_wiring
 from ..tensor import AffineQuantizedTensor
+from .writable import check_loaded_whole
 
 SHARD_BYTES = 4_000_000_000
-
-
-def check_transformers_model(model: Any, function: str) -> None:
-    if not isinstance(model, require("transformers", "transformers").PreTrainedModel):
-        raise TypeError(
-            f"{function} takes a transformers model, not {type(model).__name__}; "
-            "save any other module with torch.save(model.state_dict(), path)."
-        )
-
-
-def check_loaded_whole(tensors: dict[str, Tensor], verb: str) -> None:
-    for key, tensor in tensors.items():
-        if tensor.is_meta or hasattr(tensor, "device_mesh"):
-            raise ValueError(f"{key} is offloaded or sharded; {verb} a model that is loaded whole.")
 
 
 def exported_state(model: Any) -> tuple[dict[str, Any], Wiring]:
@@ -46,8 +34,14 @@ def exported_state(model: Any) -> tuple[dict[str, Any], Wiring]:
     return state | folded_state(wiring), wiring
 
 
+def stored_slots(model: Any) -> list[Slot]:
+    """A layer that the model uses in several places is stored under each of its names."""
+    modules = model.named_modules(remove_duplicate=False)
+    return [Slot(path, module, name) for path, module in modules for name in weight_names(module)]
+
+
 def quantized_slots(model: Any) -> list[Slot]:
-    return [slot for slot in slots(model) if isinstance(slot.weight, AffineQuantizedTensor)]
+    return [slot for slot in stored_slots(model) if isinstance(slot.weight, AffineQuantizedTensor)]
 
 
 @contextmanager
@@ -70,6 +64,20 @@ def take_bias(state: dict[str, Any], slot: Slot) -> Tensor | None:
     return bias.float() if weight.bias_correction is None else bias.float() + weight.bias_correction
 
 
+def float32_keys(model: Any, dtype: torch.dtype) -> set[str]:
+    """The tensors that stay in float32 beside others in `dtype`, such as a router's bias."""
+    names = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        names += model._keep_in_fp32_modules or ()
+    patterns = [re.compile(name.replace("*", ".*")) for name in names]  # as transformers reads them
+    is_narrow = model.dtype != torch.float32
+    return {
+        key
+        for key, tensor in model.state_dict().items()
+        if (is_narrow and tensor.dtype == torch.float32) or any(p.search(key) for p in patterns)
+    }
+
+
 def narrowed(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if not tensor.is_floating_point() or tensor.dtype == dtype:
         return tensor
@@ -86,6 +94,8 @@ def write_configs(
     config.dtype, config.architectures = dtype, [type(model).__name__]
     if quantization is not None:
         config.quantization_config = quantization
+    if must_untie(model):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

@@ -13,11 +13,13 @@ class HubNames:
     """transformers renames some tensors when it loads them, and fuses experts into one."""
 
     def __init__(self, model: Any) -> None:
-        from transformers.core_model_loading import revert_weight_conversion
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
-        # Without the record of how this one was loaded, the architecture's own names apply.
-        plain = copy.copy(model)
-        vars(plain).pop("_weight_conversions", None)
+        # The architecture's own names apply, however this one was loaded. Left to itself,
+        # transformers would walk the whole model to find them for each tensor.
+        plain, conversions = copy.copy(model), get_model_conversion_mapping(model, add_legacy=False)
+        plain._weight_conversions = [c for c in conversions if not isinstance(c, PrefixChange)]
         self._revert = lambda key, tensor: revert_weight_conversion(plain, {key: tensor})
         self._fused = {s.key: s.weight.shape for s in slots(model) if not is_layer(s.module)}
 

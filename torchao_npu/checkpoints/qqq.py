@@ -15,9 +15,11 @@ from ..tensor import AffineQuantizedTensor
 from . import exporting
 from .importing import Importer
 from .loading import find_folder
+from .origin import check_not_origin, tensors_to_carry
 from .shard_writer import write_shards
 from .shards import read_json
 from .staging import staged_folder
+from .writable import check_transformers_model
 
 _NAMES = {"qdata": "B", "scale": "s_channel", "group_scale": "s_group"}
 
@@ -31,21 +33,24 @@ def export_qqq(
     max_shard_size: int = exporting.SHARD_BYTES,
 ) -> None:
     """Write a W4A8 transformers model in QQQ's format. What its kernel cannot run is refused."""
-    exporting.check_transformers_model(model, "export_qqq")
+    check_transformers_model(model, "export_qqq")
+    check_not_origin(model, folder, "qqq")
     state, _ = exporting.exported_state(model)
-    quantized = exporting.quantized_slots(model)
+    quantized = set(exporting.quantized_slots(model))
     group_size = group_size_for(state[slot.key] for slot in quantized)
     layers, survey = {}, Survey(model)
-    for slot in slots(model):
+    for slot in exporting.stored_slots(model):
         if slot in quantized or survey.selects(slot):
             with exporting.naming("export", slot.name):
                 check_layer(slot, state[slot.key], group_size)
                 layers[slot.key] = slot, exporting.take_bias(state, slot)
+    wide = exporting.float32_keys(model, torch.float16)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for key, value in state.items():
             if key not in layers:
-                yield key, exporting.narrowed(key, value, torch.float16)
+                dtype = torch.float32 if key in wide else torch.float16
+                yield key, exporting.narrowed(key, value, dtype)
                 continue
             slot, bias = layers[key]
             weight = value.to_layout(layout_for(slot, group_size))
@@ -54,6 +59,7 @@ def export_qqq(
                     yield f"{slot.path}.{name}", tensor
             if bias is not None:
                 yield f"{slot.path}.bias", exporting.narrowed(f"{slot.path}.bias", bias, torch.half)
+        yield from tensors_to_carry(model, folder)
 
     with staged_folder(folder, overwrite) as staging:
         write_shards(staging, "model", tensors(), max_shard_size)

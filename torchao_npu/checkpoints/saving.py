@@ -4,9 +4,7 @@ import copy
 import json
 import os
 import warnings
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter, OrderedDict
 from typing import Any
 
 from torch import Tensor, distributed
@@ -16,10 +14,12 @@ from torchao.quantization import FqnToConfig
 from ..config import config_of
 from ..devices import has_several_ranks
 from ..layers import slots
+from ..models.ties import must_untie
 from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
-from .exporting import check_loaded_whole, check_transformers_model
+from .origin import check_not_origin, tensors_to_carry
 from .staging import staged_folder
+from .writable import check_loaded_whole, check_transformers_model
 
 
 def save_pretrained(
@@ -33,7 +33,8 @@ def save_pretrained(
     """Write a transformers model, and a tokenizer if given, into `folder`.
 
     After `import torchao_npu`, `AutoModelForCausalLM.from_pretrained(folder)` reads it back.
-    A folder that already holds a model is refused unless `overwrite` is set.
+    No file is replaced unless `overwrite` is set, and then only those of the old model.
+    `tokenizer` may be a processor. Other files of the model's source are not copied.
     Under torch.distributed only rank 0 writes, as in transformers.
     """
     check_transformers_model(model, "save_pretrained")
@@ -47,68 +48,76 @@ def save_pretrained(
     if has_several_ranks() and distributed.get_rank():
         warnings.warn("Only rank 0 saves a model, so this rank writes nothing.", stacklevel=2)
         return
-    with staged_folder(folder, overwrite) as staging, _marked_as_quantized(model):
+    check_not_origin(model, folder, "torchao" if _quantized_weights(model) else None)
+    stand_in = _stand_in(model, dict(tensors_to_carry(model, folder)))
+    with staged_folder(folder, overwrite) as staging:
         # transformers cannot undo its loading conversions for quantized tensors.
-        model.save_pretrained(staging, save_original_format=False, max_shard_size=max_shard_size)
+        stand_in.save_pretrained(staging, save_original_format=False, max_shard_size=max_shard_size)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
 
 
-@contextmanager
-def _marked_as_quantized(model: Any) -> Iterator[None]:
-    """For the time of a save, make the model look as if transformers had quantized it."""
+def _stand_in(model: Any, carried: dict[str, Tensor]) -> Any:
+    """The model's own layers under a config of their own, as if transformers had quantized them.
+
+    The model itself stays as it is, since another thread may be using it.
+    """
     from transformers import TorchAoConfig
     from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
 
-    weights = {slot.name: slot.weight for slot in slots(model)}
-    configs = OrderedDict(
-        (name, config_of(weight))
-        for name, weight in weights.items()
-        if isinstance(weight, AffineQuantizedTensor)
-    )
+    stand_in = copy.copy(model)
+    config = stand_in.config = copy.deepcopy(model.config)
+    stand_in._hf_peft_config_loaded = False  # or only an adapter is written, even one that is gone
+    if must_untie(model):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    configs = OrderedDict((name, config_of(w)) for name, w in _quantized_weights(model).items())
     if not configs:
-        yield
-        return
+        stand_in.state_dict = lambda: model.state_dict() | carried
+        return stand_in
     distinct = set(configs.values())
-    original = model.config, getattr(model, "hf_quantizer", None)
-    config = copy.deepcopy(model.config)
     config.quantization_config = TorchAoConfig(
         distinct.pop() if len(distinct) == 1 else FqnToConfig(configs),
-        modules_to_not_convert=[name for name in weights if name not in configs],
+        modules_to_not_convert=[slot.name for slot in slots(model) if slot.name not in configs],
     )
-    if isinstance(getattr(model.get_output_embeddings(), "weight", None), AffineQuantizedTensor):
-        # Or a later tie_weights() would put the float embedding back in the head's place.
-        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    tied = _tied_keys(model) if _ties_weights(config) else set()
     quantizer: Any = TorchAoHfQuantizer(config.quantization_config)
-    quantizer.get_state_dict_and_metadata = _flattened
-    model.config, model.hf_quantizer = config, quantizer
-    try:
-        yield
-    finally:
-        model.config, model.hf_quantizer = original
-        if model.hf_quantizer is None:
-            del model.hf_quantizer
+    quantizer.get_state_dict_and_metadata = lambda _: _flattened(model.state_dict() | carried, tied)
+    stand_in.hf_quantizer = quantizer
+    return stand_in
 
 
-def _flattened(model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _quantized_weights(model: Any) -> dict[str, AffineQuantizedTensor]:
+    return {s.name: s.weight for s in slots(model) if isinstance(s.weight, AffineQuantizedTensor)}
+
+
+def _flattened(state: dict[str, Any], tied: set[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """What torchao makes of the state dict, without its second copy of all the codes."""
-    state, storages = model.state_dict(), set()
+    users = Counter(map(_storage, state.values()))
     tensors, metadata = dict[str, Tensor](), dict[str, str]()
     for name, tensor in state.items():
-        quantized = isinstance(tensor, AffineQuantizedTensor)
-        storage = (tensor.qdata if quantized else tensor).untyped_storage().data_ptr()
+        quantized, shared = isinstance(tensor, AffineQuantizedTensor), users[_storage(tensor)] > 1
         # transformers saves only one of the tensors that share memory, and loading restores the
         # others only if the config ties them.
-        if storage in storages and not quantized and not _ties_weights(model.config):
+        if shared and not quantized and name not in tied:
+            users[_storage(tensor)] -= 1
             tensor = tensor.clone()
         parts, description = flatten_tensor_state_dict({name: tensor})
-        if quantized and storage not in storages:
+        if quantized and not shared:
             parts |= {key: tensor.qdata for key in parts if key.endswith("_qdata")}
-        storages.add(storage)
         tensors |= parts
         metadata |= description
     # torchao cannot read a name without a dot, and transformers loads such a tensor by itself.
     return tensors, metadata | {"tensor_names": json.dumps([name for name in state if "." in name])}
+
+
+def _storage(tensor: Tensor) -> int:
+    codes = tensor.qdata if isinstance(tensor, AffineQuantizedTensor) else tensor
+    return codes.untyped_storage().data_ptr()
+
+
+def _tied_keys(model: Any) -> set[str]:
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    return {*ties, *ties.values()}
 
 
 def _ties_weights(config: Any) -> bool:

@@ -1,34 +1,165 @@
-"""Writing a model folder so that it appears whole or not at all."""
+"""Writing a model folder whole or not at all, and touching no file but the model's own."""
 
+import errno
+import filecmp
 import os
+import re
 import shutil
-import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.index.json", "quant_model_*.json")
-# Left over from another model, these would change what the new one says.
-_TOKENIZER_FILES = (
-    "added_tokens.json",
-    "chat_template.*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "tokenizer*",
-    "vocab.*",
-)
+from . import model_files
+from .companions import companion_files
+from .scratch import scratch_for
+from .swap import NEW, files_under, obstacle, swap
+
+_NO_ROOM = {
+    errno.ENOSPC: "free some space, or choose a folder on another disk",
+    errno.EDQUOT: "free some of your quota, or choose a folder on another disk",
+    errno.EFBIG: "raise the limit on a file's size (ulimit -f), or choose a folder on another disk",
+}
 
 
-def check_destination(folder: Path, overwrite: bool) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file; choose another folder to save into.")
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(f"{nearest} is not writable; choose another folder to save into.")
-    if not overwrite and _matching(folder, _WEIGHT_FILES):
-        raise FileExistsError(
-            f"{folder} already holds a model; choose another folder, or pass overwrite=True."
-        )
+@dataclass
+class Destination:
+    """A folder that one writer has locked. The writers take it in place of a path.
+
+    A command holds it from its start, so that a second one is refused before its work, not after.
+    """
+
+    given: Path  # as the user spelled it
+    folder: Path
+    scratch: Path
+    overwrite: bool
+    overwrite_option: str
+    source: Path | None = None
+    _companions: list[Path] = field(default_factory=list)
+    _inputs: list[Path] = field(default_factory=list)
+
+    def __fspath__(self) -> str:
+        return str(self.given)
+
+    def take_source(self, source: Path) -> None:
+        """Have the files of `source` come along, all but its weights, and keep it from harm."""
+        check_not_source(self.given, source)
+        self.source, self._companions = source, companion_files(source, self.folder)
+        self.protect(*(source / name for name in self._companions))
+        self._check_room_for([Path("config.json"), *self._companions])
+
+    def protect(self, *inputs: Path) -> None:
+        """Refuse to replace these files, which the run reads."""
+        self._inputs += inputs
+        self._check_inputs(self._old_model(has_tokenizer=True))
+
+    def check_vacant(self) -> None:
+        if not self.overwrite and model_files.weight_files(self.folder):
+            raise self._occupied(f"{self.given} already holds a model")
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """Yield an empty folder, whose files move into ours once the block has succeeded."""
+        new = self.scratch / NEW
+        with _explaining_failures(self.given):
+            new.mkdir()
+            yield new
+            for path in new.glob("*.safetensors"):  # written as private, whatever the umask says
+                path.chmod(new.stat().st_mode & 0o666)
+            self._copy_companions(new)
+            if self.folder.exists():
+                swap(self.folder, self.scratch, self._outgoing(new))
+            else:
+                new.rename(self.folder)
+        if (adapter := self.given / model_files.ADAPTER_CONFIG).exists():
+            warnings.warn(
+                f"{adapter} is kept, and from_pretrained will attach that adapter to the new "
+                "model; move it away if it is merged already, or belongs to another.",
+                stacklevel=1,
+            )
+
+    def _copy_companions(self, new: Path) -> None:
+        for name in self._companions:
+            assert self.source is not None
+            if str(name) not in model_files.CONFIG_FILES or not (new / name).exists():
+                (new / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.source / name, new / name)
+
+    def _outgoing(self, new: Path) -> set[Path]:
+        """The files that make way. Those of `new` that must not replace theirs are dropped."""
+        self.check_vacant()  # another program may have written here since we started
+        incoming = files_under(new)
+        self._check_room_for(incoming)
+        outgoing = self._old_model(has_tokenizer=bool(model_files.tokenizer_files(new)))
+        companions = set(self._companions)
+        for name in incoming:
+            ours, theirs = new / name, self.folder / name
+            if not os.path.lexists(theirs):
+                continue
+            is_same = theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False)
+            is_extra = name in companions and not model_files.changes_what_the_model_says(ours)
+            if is_extra or (is_same and not self.overwrite):
+                if not is_same:
+                    warnings.warn(
+                        f"{self.given / name} is kept, and differs from the source's.", stacklevel=1
+                    )
+                ours.unlink()
+                outgoing.discard(theirs)
+            else:
+                outgoing.add(theirs)
+        names = {path.relative_to(self.folder) for path in outgoing}
+        if names and not self.overwrite:
+            raise self._occupied(f"{self.given / min(names)} would be replaced")
+        self._check_room_for(sorted(names))
+        self._check_inputs(outgoing)
+        return names
+
+    def _old_model(self, has_tokenizer: bool) -> set[Path]:
+        """Files that would change what the new model says, even where none takes their name."""
+        folder = self.folder
+        old = model_files.weight_files(folder)
+        # On its own, a vocab.txt is more likely the user's than a tokenizer's.
+        if has_tokenizer and (old or (folder / "tokenizer_config.json").exists()):
+            old |= model_files.tokenizer_files(folder)
+        if model_files.weight_files(folder):
+            old |= {path for path in [folder / "generation_config.json"] if path.is_file()}
+            if self.source is not None:
+                old |= model_files.pipeline_files(folder)
+        return old
+
+    def _check_room_for(self, names: list[Path]) -> None:
+        for name in names:
+            if found := obstacle(self.folder, name):
+                raise FileExistsError(
+                    f"{found} is in the way of the model's {name}; "
+                    "move it away, or choose another folder."
+                )
+
+    def _check_inputs(self, outgoing: set[Path]) -> None:
+        for path in self._inputs:
+            entry = Path(os.path.realpath(path.parent), path.name)
+            if not outgoing.isdisjoint((entry, Path(os.path.realpath(path)))):
+                raise FileExistsError(
+                    f"{path} is being read, and saving into {self.given} would replace it; "
+                    "choose another folder."
+                )
+
+    def _occupied(self, cause: str) -> FileExistsError:
+        return FileExistsError(f"{cause}; choose another folder, or pass {self.overwrite_option}.")
+
+
+@contextmanager
+def claimed(
+    folder: str | os.PathLike[str], overwrite: bool, overwrite_option: str = "overwrite=True"
+) -> Iterator[Destination]:
+    """Keep other writers out of `folder`. `overwrite_option` is how the caller spells it."""
+    given = Path(folder)
+    resolved = _writable(given)
+    with ExitStack() as stack:
+        with _explaining_failures(given):
+            scratch = stack.enter_context(scratch_for(resolved))
+        yield Destination(given, resolved, scratch, overwrite, overwrite_option)
 
 
 @contextmanager
@@ -37,44 +168,55 @@ def staged_folder(folder: str | os.PathLike[str], overwrite: bool = False) -> It
 
     With `overwrite`, they replace the model that was there. Unrelated files are kept.
     """
-    folder = Path(folder).resolve()
-    check_destination(folder, overwrite)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # Scratch space must be on the folder's file system, where a move cannot stop halfway.
-    beside = not os.path.ismount(folder) and os.access(folder.parent, os.W_OK)
-    with tempfile.TemporaryDirectory(
-        prefix=f".{folder.name}-partial-", dir=folder.parent if beside else folder
-    ) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        for path in new.glob("*.safetensors"):  # written as private, whatever the umask says
-            path.chmod(new.stat().st_mode & 0o666)
-        if folder.exists():
-            old.mkdir()
-            _swap_files(folder, new, old)
-        else:
-            new.rename(folder)
+    with ExitStack() as stack:
+        if not isinstance(folder, Destination):
+            folder = stack.enter_context(claimed(folder, overwrite))
+        folder.check_vacant()
+        yield stack.enter_context(folder.staged())
 
 
-def _swap_files(folder: Path, new: Path, old: Path) -> None:
-    incoming = sorted(new.iterdir())
-    outgoing = _matching(folder, _WEIGHT_FILES) | {folder / path.name for path in incoming}
-    if _matching(new, _TOKENIZER_FILES):
-        outgoing |= _matching(folder, _TOKENIZER_FILES)
-    moves = [(path, old / path.name) for path in outgoing if os.path.lexists(path)]
-    moves += [(path, folder / path.name) for path in incoming]
-    with ExitStack() as undo:
-        for source, target in moves:
-            undo.callback(_move_back, source, target)
-            shutil.move(source, target)
-        undo.pop_all()
+def check_not_source(out: Path, source: Path) -> None:
+    if is_same_model(out, source):
+        raise FileExistsError(f"{out} is the model that is being read; choose another folder.")
 
 
-def _move_back(source: Path, target: Path) -> None:
-    if not os.path.lexists(source):
-        shutil.move(target, source)
+def is_same_model(first: Path, second: Path) -> bool:
+    """Whether these are one folder, or hold the same weights by symbolic or hard links."""
+
+    def identities(folder: Path) -> set[tuple[int, int]]:
+        folder = Path(os.path.realpath(folder))
+        paths = filter(os.path.exists, (folder, *model_files.weight_files(folder)))
+        return {(status.st_dev, status.st_ino) for status in map(os.stat, paths)}
+
+    return bool(identities(first) & identities(second))
 
 
-def _matching(folder: Path, patterns: tuple[str, ...]) -> set[Path]:
-    return {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+def _writable(given: Path) -> Path:
+    folder = Path(os.path.realpath(given))
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if nearest.is_symlink():  # any other link has been resolved
+        raise OSError(f"{given} is a loop of symbolic links; choose another folder to save into.")
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file; choose another folder to save into.")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} is not writable; choose another folder to save into.")
+    return folder
+
+
+@contextmanager
+def _explaining_failures(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        number = error.errno if isinstance(error, OSError) else None
+        # safetensors and tokenizers raise types of their own, with the number in Rust's words.
+        if number is None and (match := re.search(r"\(os error (\d+)\)", str(error))):
+            number = int(match[1])
+        if number is None or (
+            isinstance(error, OSError) and error.filename and number not in _NO_ROOM
+        ):
+            raise
+        advice = _NO_ROOM.get(number, "check the disk, or choose another folder")
+        explained = OSError(f"Cannot write {folder} ({os.strerror(number)}); {advice}.")
+        explained.errno = number
+        raise explained from error

@@ -1,13 +1,11 @@
 """Write a quantized model in the format of vllm-ascend or of QQQ."""
 
 import argparse
-from pathlib import Path
 
 from ..checkpoints import export_ascend, export_qqq
 from ..checkpoints.kinds import is_quantized, load_model
 from ..checkpoints.loading import load_tokenizer
 from . import options
-from .models import open_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,17 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    out, size = arguments.out, arguments.tensor_parallel_size
-    options.check_output(out, Path(arguments.folder), arguments.overwrite)
+    size = arguments.tensor_parallel_size
     if arguments.format == "qqq" and (arguments.dtype == "bfloat16" or size > 1):
         raise ValueError("QQQ folders are float16 and for one rank; leave out the other options.")
-    folder = open_folder(arguments.folder)
-    if not is_quantized(folder):
-        raise ValueError(f"{arguments.folder} is a float model; run `quantize --exportable` first.")
-    model = load_model(folder)
-    files = {"tokenizer": load_tokenizer(folder), "overwrite": arguments.overwrite}
-    if arguments.format == "qqq":
-        export_qqq(model, out, **files)
-    else:
-        export_ascend(model, out, options.DTYPES.get(arguments.dtype), size, **files)
-    print(f"saved to {out}")
+    with options.source_and_output(arguments.folder, arguments) as (folder, out):
+        if not is_quantized(folder):
+            raise ValueError(
+                f"{arguments.folder} is a float model; run `quantize --exportable` first."
+            )
+        model, tokenizer = load_model(folder), load_tokenizer(folder)
+        if arguments.format == "qqq":
+            export_qqq(model, out, tokenizer=tokenizer)
+        else:
+            export_ascend(
+                model, out, options.DTYPES.get(arguments.dtype), size, tokenizer=tokenizer
+            )
+    print(f"saved to {arguments.out}")

@@ -1,15 +1,19 @@
 """Arguments that several commands share."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoints.staging import check_destination
+from ..checkpoints.model_files import ADAPTER_CONFIG
+from ..checkpoints.scratch import recover
+from ..checkpoints.staging import Destination, check_not_source, claimed
 from ..devices import usable_device
 from ..extras import require
+from .models import open_folder
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 RUNNING_DTYPE = "float32 on the CPU, elsewhere the checkpoint's own"
@@ -45,13 +49,28 @@ def add_parallel_size(add_argument: Callable[..., Any]) -> None:
     )
 
 
-def check_output(out: Path, source: Path, overwrite: bool) -> None:
-    """Refuse a bad OUT before any long work starts."""
-    if out.exists() and source.exists() and out.samefile(source):
-        raise FileExistsError(f"{out} is the model that is being read; choose another folder.")
-    if not overwrite and out.is_dir() and any(out.iterdir()):
-        raise FileExistsError(f"{out} is not empty; choose another folder, or pass --overwrite.")
-    check_destination(out, overwrite)
+@contextmanager
+def source_and_output(
+    name: str, arguments: argparse.Namespace
+) -> Iterator[tuple[Path, Destination]]:
+    """The model's folder and OUT, which is locked. A bad OUT is refused before any long work."""
+    given = arguments.out
+    check_not_source(given, Path(name))
+    with claimed(given, arguments.overwrite, "--overwrite") as out:
+        is_used = out.folder.is_dir() and any(path != out.scratch for path in out.folder.iterdir())
+        if is_used and not arguments.overwrite:
+            raise FileExistsError(
+                f"{given} is not empty; choose another folder, or pass --overwrite."
+            )
+        recover(Path(name))
+        source = open_folder(name)
+        if (source / ADAPTER_CONFIG).exists():
+            raise ValueError(
+                f"{name} holds an adapter beside its weights; load it in Python, call "
+                f"merge_adapter_ and save it, or move {ADAPTER_CONFIG} away to do without."
+            )
+        out.take_source(source)
+        yield source, out
 
 
 def running_dtype(arguments: argparse.Namespace) -> torch.dtype | None:

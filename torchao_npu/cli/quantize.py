@@ -2,12 +2,14 @@
 
 import argparse
 import time
+import warnings
 from pathlib import Path
 
 from ..checkpoints import save_pretrained
 from ..checkpoints.loading import load_tokenizer
+from ..checkpoints.unplaced import carried_tensors
 from . import options, quantizing, schemes
-from .models import open_folder, print_size_and_kernels
+from .models import print_size_and_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,11 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options.check_output(arguments.out, Path(arguments.model), arguments.overwrite)
-    folder = open_folder(arguments.model)
-    tokenizer = load_tokenizer(folder)
-    start = time.perf_counter()
-    model = quantizing.quantized_model(arguments, folder, options.DTYPES.get(arguments.dtype))
-    save_pretrained(model, arguments.out, tokenizer=tokenizer, overwrite=arguments.overwrite)
+    with options.source_and_output(arguments.model, arguments) as (folder, out):
+        if arguments.calibration and arguments.calibration.lower() != "self":
+            out.protect(Path(arguments.calibration))
+        tokenizer = load_tokenizer(folder)
+        start = time.perf_counter()
+        model = quantizing.quantized_model(arguments, folder, options.DTYPES.get(arguments.dtype))
+        if arguments.offline_rotation and (carried := carried_tensors(model, folder)):
+            warnings.warn(
+                f"{carried[0]} and the other tensors that transformers does not load are copied "
+                "unrotated, so they no longer fit the model; leave out --offline-rotation if "
+                "your server uses them.",
+                stacklevel=1,
+            )
+        save_pretrained(model, out, tokenizer=tokenizer)
     print_size_and_kernels(model)
     print(f"saved to {arguments.out} in {time.perf_counter() - start:.0f} s")

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...kernels import FLOAT_DTYPES
-from ...layers import slots
 from ...models.export_rules.ascend import (
     check_joined,
     layer_type,
@@ -19,9 +18,11 @@ from ...tensor import AffineQuantizedTensor
 from ...transforms import server_shape
 from .. import exporting
 from ..names import HubNames, part_of
+from ..origin import check_not_origin, tensors_to_carry
 from ..shard_writer import write_shards
 from ..shards import write_json
 from ..staging import staged_folder
+from ..writable import check_transformers_model
 from .types import DESCRIPTION, FLOAT, RANKED, STEM, W4A4_ROTATED, W8A8_STATIC
 
 _MOST_RANKS = 64
@@ -42,7 +43,8 @@ def export_ascend(
     `dtype` is the one that it will be served in: by default the model's own, or bfloat16 for a
     float32 model. What the server would misread, on `tensor_parallel_size` ranks, is refused.
     """
-    exporting.check_transformers_model(model, "export_ascend")
+    check_transformers_model(model, "export_ascend")
+    check_not_origin(model, folder, "ascend")
     if dtype not in (None, *FLOAT_DTYPES[1:]):
         raise ValueError(f"The server runs in torch.bfloat16 or torch.float16, not {dtype}.")
     if type(tensor_parallel_size) is not int or tensor_parallel_size < 1:
@@ -52,7 +54,7 @@ def export_ascend(
     state, wiring = exporting.exported_state(model)
     move_shifts_to_norms(state, wiring)
     types, biases = {}, {}
-    for slot in slots(model):
+    for slot in exporting.stored_slots(model):
         with exporting.naming("export", slot.name):
             types[slot] = layer_type(slot, state[slot.key])
             if types[slot] != FLOAT:
@@ -64,12 +66,14 @@ def export_ascend(
 
     description: dict[str, Any] = {}
     names, quantized = HubNames(model), {slot.key: slot for slot in biases}
+    wide = exporting.float32_keys(model, served)
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for key, value in state.items():
             slot = quantized.get(key)
             if slot is None:
-                kind, parts = FLOAT, {"": exporting.narrowed(key, value, stored)}
+                width = torch.float32 if key in wide else stored
+                kind, parts = FLOAT, {"": exporting.narrowed(key, value, width)}
             else:
                 with exporting.naming("export", slot.name):
                     kind, parts = types[slot], _parts(value, types[slot], biases[slot], served)
@@ -78,6 +82,9 @@ def export_ascend(
                     full = name.removesuffix("weight") + suffix if suffix else name
                     description[full] = FLOAT if suffix == "bias" else kind
                     yield full, part_of(tensor, rows)
+        for name, tensor in tensors_to_carry(model, folder):
+            description[name] = FLOAT
+            yield name, tensor
 
     with staged_folder(folder, overwrite) as staging:
         write_shards(staging, STEM, tensors(), max_shard_size)
@@ -87,7 +94,7 @@ def export_ascend(
         exporting.write_configs(model, staging, stored, tokenizer)
     sizes = [n for n in range(1, _MOST_RANKS + 1) if not parallel_obstacle(config, types, n)]
     print(
-        f"Serve {folder} in {str(served).removeprefix('torch.')}"
+        f"Serve {os.fspath(folder)} in {str(served).removeprefix('torch.')}"
         f"{' only' if W8A8_STATIC in types.values() else ''}, "
         f"with tensor parallel size {' or '.join(map(str, sizes))}."
     )
