@@ -30,10 +30,11 @@ def _tied_pair(model: Any) -> tuple[Tensor, Tensor] | None:
     """The head's weight, and the one that the config ties it to."""
     if not hasattr(model, "get_output_embeddings"):
         return None
-    head: Any = getattr(model.get_output_embeddings(), "weight", None)
+    if (head := getattr(model.get_output_embeddings(), "weight", None)) is None:
+        return None
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
-        if head is not None and parameters.get(target) is head and source in parameters:
+        if parameters.get(target) is head and source in parameters:
             return head, parameters[source]
     return None
 
