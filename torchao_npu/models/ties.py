@@ -35,7 +35,7 @@ def _tied_pair(model: Any) -> tuple[Tensor, Tensor] | None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items():
         if parameters.get(target) is head and source in parameters:
-            return head, parameters[source]
+            return parameters[target], parameters[source]
     return None
 
 
