@@ -3,16 +3,17 @@
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import lru_cache, partial
 from numbers import Real
-from typing import cast
 
-from torchao.core.config import ALLOWED_AO_MODULES, AOBaseConfig
+from torchao.core.config import AOBaseConfig
+from torchao.quantization import FqnToConfig
 
 from .kernels import MAX_WIDTH
 from .layouts import GROUP_SIZE, Int8Layout, Layout, MarlinQQQLayout, NPUInt4PackLayout
 from .tensor import AffineQuantizedTensor
 from .tensor.rounding import WEIGHT_SCALES
+from .tensor.saved_format import RECORD_READERS
 from .transforms import ROTATIONS, Transform, make_rotation
 
 # A dense factor of this size already costs as much per token as the layer that it serves.
@@ -158,12 +159,36 @@ def describe(config: BaseConfig) -> str:
     return f"{type(config).__name__}({options})"
 
 
+@lru_cache
+def recorded_config(record: str) -> BaseConfig | None:
+    """The inverse of `describe`; None if the record names none of our configs."""
+    kind = next((kind for kind in CONFIGS if record.startswith(f"{kind.__name__}(")), None)
+    if kind is None:
+        return None
+    try:
+        call = ast.parse(record, mode="eval").body
+        if not isinstance(call, ast.Call) or call.args or not isinstance(call.func, ast.Name):
+            raise ValueError("only named options may follow the name")
+        options = {str(word.arg): ast.literal_eval(word.value) for word in call.keywords}
+        if unknown := options.keys() - {f.name for f in fields(kind)}:
+            raise ValueError(f"this torchao_npu knows no option {min(unknown)}")
+        return kind(**options)
+    except (SyntaxError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"its config is {record!r}: {error}") from error
+
+
+def is_ours(config: object) -> bool:
+    """Whether a torchao config quantizes with our configs, and with no others."""
+    if not isinstance(config, FqnToConfig):
+        return isinstance(config, BaseConfig)
+    chosen = [each for each in config.fqn_to_config.values() if each is not None]
+    return bool(chosen) and all(isinstance(each, BaseConfig) for each in chosen)
+
+
 def config_of(weight: AffineQuantizedTensor) -> BaseConfig:
     """The config that `weight` records, or else the nearest one for its formats."""
-    for kind in CONFIGS:
-        if weight.spec.config.startswith(f"{kind.__name__}("):
-            call = cast(ast.Call, ast.parse(weight.spec.config, mode="eval").body)
-            return kind(**{str(word.arg): ast.literal_eval(word.value) for word in call.keywords})
+    if (recorded := recorded_config(weight.spec.config)) is not None:
+        return recorded
     rotation = None if weight.transform is None else "kronecker"
     if isinstance(layout := weight.layout, MarlinQQQLayout):
         return MarlinQQQConfig(layout.group_size, rotation=rotation)
@@ -184,5 +209,4 @@ def _check_integer(name: str, value: object, low: int, high: int) -> None:
         raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r}.")
 
 
-# Lets torchao, and through it transformers, rebuild our configs from config.json.
-ALLOWED_AO_MODULES.add(__name__)
+RECORD_READERS.append(recorded_config)

@@ -8,10 +8,16 @@ import torch
 from torch import Tensor
 
 from ..kernels import FLOAT_DTYPES
-from .loading import empty_model, fill, load_config, read_generation_config
+from .configs import load_config, read_generation_config
+from .empty import fill
+from .loading import open_empty
 from .names import HubNames
 from .shards import Shards
 from .unplaced import spare_tensors
+from .values import check_values, is_sound
+
+# The last part of the name of each scale that Ascend and QQQ folders store as floats.
+_SCALES = (".weight_scale", ".input_scale", ".s_channel", ".s_group")
 
 
 class Importer:
@@ -20,9 +26,9 @@ class Importer:
         if not self.shards.files:
             raise FileNotFoundError(f"{folder} has no {stem}.safetensors, nor an index of shards.")
         config = load_config(folder)
-        vars(config).pop("quantization_config", None)
         self.dtype = dtype or config.dtype or torch.float16
-        self.model = empty_model(config, self.dtype)
+        self.model = open_empty(folder, config, self.dtype)
+        self._buffers = {key for key, _ in self.model.named_buffers()}
         self.names, self.unread = HubNames(self.model), set(self.shards.files)
 
     def read(self, name: str, shape: tuple[int, ...] | None, *dtypes: torch.dtype) -> Tensor:
@@ -34,8 +40,10 @@ class Importer:
                 f"{name} must be {' or '.join(map(str, dtypes))} {tuple(shape or tensor.shape)}, "
                 f"not {tensor.dtype} {tuple(tensor.shape)}"
             )
-        if tensor.is_floating_point() and not tensor.isfinite().all():
+        if not is_sound(tensor, may_be_infinite=name in self._buffers):
             raise ValueError(f"{name} holds NaN or infinite values")
+        if name.endswith(_SCALES) and tensor.is_floating_point() and (tensor < 0).any():
+            raise ValueError(f"{name} holds negative values")
         return tensor
 
     def gather(self, key: str, shape: tuple[int, ...], read: Callable[..., Tensor]) -> Tensor:
@@ -53,7 +61,8 @@ class Importer:
 
     def assign(self, key: str, tensor: Tensor) -> None:
         path, _, name = key.rpartition(".")
-        fill(self.model.get_submodule(path), name, tensor)
+        fill(module := self.model.get_submodule(path), name, tensor)
+        check_values(key, getattr(module, name), self.folder)  # a narrower dtype may overflow
 
     def read_the_rest(self, done: set[str]) -> None:
         """Every tensor of the model but `done`, in float."""

@@ -1,124 +1,121 @@
 """Opening a model, float or quantized, by hub name or folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 
 from ..extras import require
-from ..layers import slots
-from ..tensor import AffineQuantizedTensor
-from .shards import Shards, read_json
+from .configs import blaming, cause_of, check_json, load_config, load_generation_config
+from .empty import BUILDING, empty_model, model_class
+from .hub import download
+from .methods import Method, foreign_method_error, method_of, open_shards
+from .renaming import Renamer
+from .shards import Shards
+from .tokenizer import load_tokenizer
+from .unplaced import check_placed, whole_name
+from .values import check_kinds, check_values
 
-_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+__all__ = [
+    "check_folder",
+    "find_folder",
+    "load_config",
+    "load_pretrained",
+    "load_tokenizer",
+    "model_class",
+    "open_empty",
+    "stored_dtype",
+]
 
 
 def find_folder(name: str) -> Path:
     """The local folder of a model, downloaded first if `name` is a hub name."""
+    if not name.strip():
+        raise FileNotFoundError("The model's name is empty; give a folder or a hub name.")
     folder = Path(name)
     if not folder.exists():
         if name.count("/") > 1 or name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"The folder {name} does not exist.")
-        hub = require("huggingface_hub", "transformers")
-        try:
-            folder = Path(
-                hub.snapshot_download(
-                    name, allow_patterns=_HUB_FILES, ignore_patterns=["*/*", "consolidated*"]
-                )
-            )
-        except (OSError, ValueError) as error:
-            raise FileNotFoundError(
-                f"{name} is neither a folder nor a hub model that can be fetched "
-                f"({type(error).__name__}); check the name, your connection and your login."
-            ) from error
+        folder = download(name)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder, since it has no config.json.")
     return folder
 
 
-def load_config(folder: Path) -> Any:
-    read_json(folder / "config.json")  # for its plain message
-    transformers = require("transformers", "transformers")
-    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+def open_empty(folder: Path, config: Any, dtype: torch.dtype | None = None) -> Any:
+    """The float model that the folder's `config` describes, without its weights."""
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    with blaming(folder / "config.json"):
+        return empty_model(config, dtype)
 
 
-def model_class(config: Any) -> Any:
-    """The class that the model was saved from."""
-    transformers = require("transformers", "transformers")
-    for name in config.architectures or ():
-        found = getattr(transformers, name, None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"transformers has no model class for {config.architectures}.")
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def stored_dtype(config: Any, shards: Shards) -> torch.dtype:
+    """What `dtype="auto"` means: the config's, or else that of the first float tensor."""
+    dtypes = (shards.read(name).dtype for name in shards.files if name not in shards.integers)
+    return config.dtype or next((each for each in dtypes if each.itemsize > 1), torch.float32)
 
 
-def load_tokenizer(folder: Path) -> Any:
-    """The folder's tokenizer, or None if it has none."""
-    if not any(path for pattern in ("tokenizer*", "vocab.*") for path in folder.glob(pattern)):
-        return None
-    transformers = require("transformers", "transformers")
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def check_folder(folder: Path, shards: Shards, empty: Any) -> None:
+    """What the names and dtypes in the files can tell, before any tensor is read."""
+    check_placed(empty, shards.files, folder)
+    whole = [name for name in shards.files if name == whole_name(name)]
+    if len(whole) < len(shards.files) and method_of(folder) is Method.FLOAT:
+        raise ValueError(
+            f"{folder} holds quantized weights, but its config.json has no quantization_config; "
+            "restore the config.json that was saved with them."
+        )
+    check_kinds(shards, Renamer(empty).keys(whole), empty)
 
 
 def load_pretrained(folder: Path, dtype: torch.dtype | None = None) -> Any:
     """The whole model on the CPU, in its saved dtype by default. No weight is left at random."""
-    config, shards = load_config(folder), Shards(folder)
-    try:
-        model, report = model_class(config).from_pretrained(
-            folder, dtype=dtype or "auto", output_loading_info=True, ignore_mismatched_sizes=True
-        )
-    except RuntimeError:
-        _raise_for_damaged_weight(shards)  # transformers does not say which one, or why
-        raise
-    mismatched = {name for name, *_ in report["mismatched_keys"]}
-    for slot, declared in zip(slots(model), slots(empty_model(config)), strict=True):
-        if isinstance(slot.weight, AffineQuantizedTensor):
-            slot.module.to(model.config.dtype)  # transformers keeps the dtype it was saved with
-            if slot.weight.shape != declared.weight.shape:
-                mismatched.add(slot.key)
-    if report["missing_keys"]:
-        raise ValueError(f"{folder} lacks {min(report['missing_keys'])}; copy the folder again.")
-    if mismatched:
-        raise ValueError(f"The shape of {min(mismatched)} in {folder} disagrees with config.json.")
+    config, method, shards = load_config(folder), method_of(folder), open_shards(folder)
+    for index in folder.glob("*model.*.index.json"):
+        check_json(index)
+    generation_config = load_generation_config(folder)
+    if method is Method.FOREIGN:
+        try:
+            return _from_pretrained(folder, dtype or "auto")
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+            raise foreign_method_error(folder, cause_of(error)) from error
+    empty = open_empty(folder, config, dtype or stored_dtype(config, shards))
+    if method is Method.MXFP4:
+        options = require("transformers", "transformers").Mxfp4Config(dequantize=True)
+        return _from_pretrained(folder, dtype or "auto", quantization_config=options)
+    check_folder(folder, shards, empty)
+    if method is not Method.FP8:
+        return _from_pretrained(folder, dtype or "auto")
+    # transformers' own FP8 reader refuses or misreads a matrix whose last block is cut short.
+    keys, state = Renamer(empty).keys(shards.files), empty.state_dict()
+    tensors = {n: shards.read(n).to(state[key].dtype) for n, key in keys.items() if key in state}
+    model = _from_pretrained(folder, empty.config.dtype, config=config, state_dict=tensors)
+    model.config.name_or_path = model.name_or_path = str(folder)
+    if generation_config is not None:
+        model.generation_config = generation_config
     return model
 
 
-def empty_model(config: Any, dtype: torch.dtype | None = None) -> Any:
-    """The float model with its parameters on the meta device."""
-    with require("accelerate", "transformers").init_empty_weights(include_buffers=False):
-        model = model_class(config)._from_config(config, dtype=dtype)
-    model.tie_weights()
-    return model.eval()
-
-
-def fill(module: nn.Module, name: str, value: Tensor) -> None:
-    """Replace a parameter or buffer of an empty model, keeping its dtype."""
-    old = getattr(module, name)
-    value = value.to(old.dtype)
-    setattr(module, name, nn.Parameter(value, False) if isinstance(old, nn.Parameter) else value)
-
-
-def read_generation_config(model: Any, folder: Path) -> None:
-    if (folder / "generation_config.json").exists():
-        transformers = require("transformers", "transformers")
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-
-
-def _raise_for_damaged_weight(shards: Shards) -> None:
-    for name in json.loads(shards.metadata.get("tensor_names", "[]")):
-        entry = json.loads(shards.metadata.get(name, "{}"))
-        prefix = "{}._{}_".format(*name.rsplit(".", 1))
-        parts = {
-            prefix + slot: shards.read(prefix + slot)
-            for slot in entry.get("_tensor_data_names", ())
-        }
-        try:
-            only = {"tensor_names": json.dumps([name]), name: json.dumps(entry)}
-            unflatten_tensor_state_dict(parts, only)
-        except ValueError as error:
-            raise ValueError(f"Cannot load {name}: {error.__context__ or error}") from None
+def _from_pretrained(folder: Path, dtype: torch.dtype | str, **options: Any) -> Any:
+    with BUILDING:
+        model, report = model_class(load_config(folder)).from_pretrained(
+            None if "state_dict" in options else folder,
+            dtype=dtype,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    if report["missing_keys"]:
+        raise ValueError(
+            f"{folder} lacks {min(report['missing_keys'])}, which its config.json calls for; "
+            "copy the folder again."
+        )
+    if mismatched := [name for name, *_ in report["mismatched_keys"]]:
+        raise ValueError(
+            f"The shape of {min(mismatched)} in {folder} disagrees with config.json; "
+            "restore the config.json that was saved with these weights."
+        )
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.itemsize > 1:
+            check_values(key, tensor, folder)
+    return model

@@ -2,6 +2,7 @@
 
 import os
 from collections import OrderedDict
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -11,7 +12,10 @@ from ..config import BaseConfig
 from ..extras import require
 from ..layers import slots
 from ..selection import Filter, chosen_configs
-from .loading import empty_model
+from .configs import load_config, quantization_options
+from .fp8 import is_fp8
+from .loading import open_empty
+from .renaming import hub_names
 
 
 def quantization_config(
@@ -21,19 +25,42 @@ def quantization_config(
 
     transformers itself selects only `nn.Linear` modules. This one names every weight that
     `filter_fn` selects, by default `skip_head`, so `Conv1D` layers and fused experts too.
+    `filter_fn` and `config` see the names of the class that the model was saved from, and the
+    same layers are quantized under any class that opens it.
     """
     transformers = require("transformers", "transformers")
-    empty = empty_model(transformers.AutoConfig.from_pretrained(model, trust_remote_code=False))
+    from .quantizer import TorchAoConfig
+
+    if (folder := Path(model)).is_dir() and os.fspath(model):
+        described = load_config(folder)
+    else:
+        described = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    _check_is_float(model, quantization_options(described.to_dict()))
+    empty = open_empty(folder, described)
     chosen = chosen_configs(empty, config, filter_fn)
-    # The same folder may be opened with or without its head, which changes the names' prefix.
-    prefix = f"{empty.base_model_prefix}."
-
-    def both(name: str) -> tuple[str, str]:
-        return name, name.removeprefix(prefix) if name.startswith(prefix) else prefix + name
-
     if isinstance(config, BaseConfig) and all(isinstance(s.module, nn.Linear) for s in chosen):
         # PEFT can merge an adapter only under a single config.
-        others = [name for slot in slots(empty) if slot not in chosen for name in both(slot.path)]
-        return transformers.TorchAoConfig(config, modules_to_not_convert=others or None)
-    configs = OrderedDict((key, each) for slot, each in chosen.items() for key in both(slot.key))
-    return transformers.TorchAoConfig(FqnToConfig(configs))
+        others = [slot.name for slot in slots(empty) if slot not in chosen]
+        options = TorchAoConfig(config, modules_to_not_convert=others or None)
+    else:
+        options = TorchAoConfig(FqnToConfig(OrderedDict((s.key, c) for s, c in chosen.items())))
+    # Every class that opens the model knows the hub's names, but not always another class's.
+    weights = {slot.key: chosen.get(slot) for slot in slots(empty)}
+    options.weights = {
+        name: weights[key] for key, name in hub_names(empty, weights).items()
+    } | weights
+    return options
+
+
+def _check_is_float(model: object, options: dict[str, Any]) -> None:
+    method = options.get("quant_method")
+    if is_fp8(options):
+        raise ValueError(
+            f"{model} is in FP8, which transformers cannot requantize while it loads; "
+            f"run `torchao-npu quantize {model} OUT`, and load OUT."
+        )
+    if options and method != "torchao":  # of that one, from_pretrained warns and keeps it
+        raise ValueError(
+            f"{model} is already quantized by {method}; "
+            "start from the float model that it was made from."
+        )

@@ -22,21 +22,22 @@ _BYTES_PER_OPENING = 16 << 20
 class Shards:
     """The tensors of a folder's weight file, or of the shards that its index lists.
 
-    With a `stem`, only `<stem>.safetensors` is looked for.
+    With a `stem`, only `<stem>.safetensors` is looked for. A list of files is taken as it is.
     """
 
-    def __init__(self, folder: Path, stem: str | None = None) -> None:
+    def __init__(self, source: Path | list[Path], stem: str | None = None) -> None:
         self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.integers: set[str] = set()  # the names of the tensors that are not floats
         self.metadata: dict[str, str] = {}
         self._open: _Safetensors | _Pickle | None = None
         self._bytes_read = 0
-        names = _WEIGHT_FILES if stem is None else (f"{stem}.safetensors",)
-        for path in next(filter(None, (_shard_paths(folder, name) for name in names)), []):
+        for path in source if isinstance(source, list) else _weight_paths(source, stem):
             shard = _open(path)
             shapes = shard.shapes()
             self.files |= dict.fromkeys(shapes, path)
             self.shapes |= shapes
+            self.integers |= {name for name in shapes if not shard.is_float(name)}
             self.metadata |= shard.metadata()
 
     def read(self, name: str) -> Tensor:
@@ -64,6 +65,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object; copy it again.")
     return content
+
+
+def _weight_paths(folder: Path, stem: str | None) -> list[Path]:
+    names = _WEIGHT_FILES if stem is None else (f"{stem}.safetensors",)
+    return next(filter(None, (_shard_paths(folder, name) for name in names)), [])
 
 
 def _shard_paths(folder: Path, file_name: str) -> list[Path]:
@@ -95,6 +101,9 @@ class _Safetensors:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         names = self._file.keys()
         return {name: tuple(self._file.get_slice(name).get_shape()) for name in names}
+
+    def is_float(self, name: str) -> bool:
+        return self._file.get_slice(name).get_dtype().startswith(("F", "BF"))
 
     def metadata(self) -> dict[str, str]:
         return self._file.metadata() or {}
@@ -132,6 +141,9 @@ class _Pickle:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def is_float(self, name: str) -> bool:
+        return self._tensors[name].is_floating_point()
 
     def metadata(self) -> dict[str, str]:
         return {}

@@ -1,6 +1,7 @@
 """A float model whose layers are read from its shards only while they are worked on."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,40 +11,49 @@ import torch
 from torch import Tensor, nn
 
 from .. import heap
-from ..layers import skip_head, slots
+from ..layers import skip_head, slots, surveying
 from ..tensor import AffineQuantizedTensor
+from .configs import load_config, read_generation_config
+from .empty import fill
 from .kinds import is_quantized, load_model
-from .loading import empty_model, fill, load_config, read_generation_config
-from .shards import Shards
+from .loading import check_folder, open_empty, stored_dtype
+from .methods import Method, method_of, open_shards
+from .renaming import Renamer
+from .values import check_values
 
 
 class StreamedModel:
     """`model`, with the weights that `skip_head` selects on the meta device until `load`."""
 
     def __init__(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        self._keys: dict[tuple[nn.Module, str], str] = {}
+        self._folder = folder
+        self._names: dict[tuple[nn.Module, str], str] = {}
         self._embeddings: dict[nn.Parameter, str] = {}
-        self._shards = Shards(folder)
-        heap.bypass_for_large_tensors()
-        model = None if is_quantized(folder) else self._open(folder, dtype)
+        model = None if is_quantized(folder) else self._open(dtype)
         self.model: Any = load_model(folder, dtype) if model is None else model
+        if model is None and not is_quantized(folder):
+            warnings.warn(
+                f"The tensors in {folder} need converting, "
+                "so the whole float model is loaded at once.",
+                stacklevel=1,
+            )
 
     def load(self, module: nn.Module) -> None:
         """Read the weights under `module` that are still on the meta device."""
         for slot in slots(module):
-            if slot[1:] in self._keys and slot.weight.is_meta:
-                fill(*slot[1:], self._shards.read(self._keys[slot[1:]]))
+            if slot[1:] in self._names and slot.weight.is_meta:
+                self._read(*slot[1:], self._names[slot[1:]])
 
     def load_for_good(self) -> None:
         """Read every weight, and free none again: they may be changed."""
         self.load(self.model)
-        self._keys.clear()
+        self._names.clear()
         self._embeddings.clear()
 
     def release(self, module: nn.Module) -> None:
         """Free the weights under `module` that `load` read and that are still in float."""
         for slot in slots(module):
-            if slot[1:] in self._keys and not isinstance(slot.weight, AffineQuantizedTensor):
+            if slot[1:] in self._names and not isinstance(slot.weight, AffineQuantizedTensor):
                 fill(*slot[1:], slot.weight.to("meta"))
         heap.trim()
 
@@ -59,47 +69,43 @@ class StreamedModel:
             for parameter in idle:
                 parameter.data = self._shards.read(self._embeddings[parameter]).to(parameter.dtype)
 
-    def _open(self, folder: Path, dtype: torch.dtype | None) -> Any:
+    def _read(self, module: nn.Module, attribute: str, name: str) -> None:
+        fill(module, attribute, self._shards.read(name))
+        check_values(name, getattr(module, attribute), self._folder)
+
+    def _open(self, dtype: torch.dtype | None) -> Any:
         """None if the files do not hold the model's tensors as they are."""
-        config, shards = load_config(folder), self._shards
-        if not shards.files:
-            return _cannot_stream(folder)
-        model = empty_model(config, dtype or self._dtype(config))
-        keys = {}
-        for name, tensor in model.state_dict().items():
-            # Some checkpoints, such as GPT-2's, were saved from the model without its head.
-            for key in (name, name.removeprefix(f"{model.base_model_prefix}.")):
-                if shards.shapes.get(key) == tensor.shape:
-                    keys[name] = key
-        if any(name not in keys for name, _ in model.named_parameters()):
-            return _cannot_stream(folder)
-        lazy = {slot.key: slot[1:] for slot in slots(model) if skip_head(slot.module, slot.path)}
-        if not lazy.keys() <= keys.keys():
-            return _cannot_stream(folder)
-        self._keys = {place: keys[name] for name, place in lazy.items()}
-        for name in keys.keys() - lazy.keys():
-            owner, _, attribute = name.rpartition(".")
-            fill(model.get_submodule(owner), attribute, shards.read(keys[name]))
-        model.tie_weights(missing_keys=set(model.state_dict()) - keys.keys())
+        folder = self._folder
+        if method_of(folder) is Method.MXFP4:
+            return None
+        config = load_config(folder)
+        self._shards = shards = open_shards(folder)
+        model = open_empty(folder, config, dtype or stored_dtype(config, shards))
+        check_folder(folder, shards, model)
+        state, renamer = model.state_dict(keep_vars=True), Renamer(model)
+        names = {key: name for name, key in renamer.keys(shards.files).items() if key in state}
+        for key, name in names.items():
+            if renamer.converts(name) or shards.shapes[name] != state[key].shape:
+                return None
+        stored = {id(state[key]) for key in names}
+        if any(id(tensor) not in stored for tensor in state.values()):
+            return None
+        with surveying(model):
+            selected = [slot for slot in slots(model) if skip_head(slot.module, slot.path)]
+        # A weight that several layers share stays in memory, or each would get a copy of it.
+        holders = Counter(id(each) for m in model.modules() for each in m.parameters(recurse=False))
+        lazy = [s for s in selected if s.key in names and holders[id(s.weight)] == 1]
+        self._names = {slot[1:]: names[slot.key] for slot in lazy}
+        for key, name in names.items():
+            path, _, attribute = key.rpartition(".")
+            if (place := (model.get_submodule(path), attribute)) not in self._names:
+                self._read(*place, name)
+        model.tie_weights(missing_keys=state.keys() - names.keys())
         ends = [m for m in model.modules() if isinstance(m, nn.Embedding)]
         tables = {getattr(m, "weight", None) for m in (*ends, model.get_output_embeddings())}
         named = model.named_parameters(remove_duplicate=False)
         self._embeddings = {
-            p: keys[name] for name, p in named if p in tables and name in keys and not p.is_meta
+            p: names[key] for key, p in named if p in tables and key in names and not p.is_meta
         }
         read_generation_config(model, folder)
         return model
-
-    def _dtype(self, config: Any) -> torch.dtype:
-        if config.dtype is not None:
-            return config.dtype
-        tensors = (self._shards.read(name) for name in self._shards.files)
-        return next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
-
-
-def _cannot_stream(folder: Path) -> None:
-    warnings.warn(
-        f"The tensors in {folder} need converting or are not all in safetensors files, "
-        "so the whole float model is loaded at once.",
-        stacklevel=2,
-    )

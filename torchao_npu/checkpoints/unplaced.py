@@ -11,6 +11,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from .renaming import Renamer
 from .shards import Shards
 
 # torchao stores the parts of `layer.weight` as `layer._weight_qdata` and so on.
@@ -60,25 +61,9 @@ def whole_name(name: str) -> str:
     return _QUANTIZED_PART.sub(r"\1", name)
 
 
-def model_keys(model: Any, names: Iterable[str]) -> dict[str, str]:
-    """What `from_pretrained` renames each stored name to, whether or not `model` has that key."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
-    conversions = get_model_conversion_mapping(model)
-    renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
-
-    def key(name: str) -> str:
-        renamed, _ = loading.rename_source_key(name, renamings, converters, prefix, state)
-        return name if renamed not in state and name in state else renamed
-
-    return {name: key(whole_name(name)) for name in names}
-
-
 def _fates(model: Any, names: Iterable[str]) -> dict[str, _Fate]:
-    keys, state = model_keys(model, names), model.state_dict(keep_vars=True)
+    key_of, state = Renamer(model).key, model.state_dict(keep_vars=True)
+    keys = {name: key_of(whole_name(name)) for name in names}
     prefix = f"{model.base_model_prefix}."
     modules = {path.removeprefix(prefix) for path, _ in model.named_modules(remove_duplicate=False)}
     body = {path for path, _ in model.base_model.named_children()}

@@ -4,7 +4,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.loading import find_folder, load_tokenizer
+from ..checkpoints.loading import find_folder, load_config, load_tokenizer
+from ..checkpoints.tokenizer import check_fits
 from ..extras import require
 from ..models import summary
 from ..tables import format_bytes
@@ -22,6 +23,7 @@ def needed_tokenizer(folder: Path) -> Any:
         raise FileNotFoundError(
             f"{folder} has no tokenizer; add one with tokenizer.save_pretrained(folder)."
         )
+    check_fits(tokenizer, load_config(folder), folder)
     return tokenizer
 
 

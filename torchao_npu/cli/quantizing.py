@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torchao.quantization import FqnToConfig, quantize_
 
+from .. import heap
 from ..calibration import Source, calibrate_streamed
-from ..checkpoints.kinds import is_quantized, load_model
+from ..checkpoints.kinds import check_not_foreign, is_quantized, load_model
 from ..checkpoints.streaming import StreamedModel
 from ..config import SCHEMES, BaseConfig, NPUW8A8Config
 from ..evaluation.text import read_windows
-from ..layers import skip_head, slots
+from ..layers import skip_head, slots, surveying
 from ..models import rotate_
 from ..models.caches import context_length
 from ..models.parallel import for_tensor_parallel
@@ -29,8 +30,12 @@ _CHOICES = ("scheme", "rotation", "skip", "layer", "offline_rotation", *_CALIBRA
 
 def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dtype | None) -> Any:
     """The model in `folder`, on the CPU, quantized as the arguments say."""
-    source = StreamedModel(folder, dtype)
     asked = arguments.tensor_parallel_size > 1 or any(getattr(arguments, n) for n in _CHOICES)
+    if asked or arguments.command == "quantize":
+        check_not_foreign(folder)
+    if arguments.command == "quantize":  # `generate` would pay for it with every large activation
+        heap.bypass_for_large_tensors()
+    source = StreamedModel(folder, dtype)
     if asked or not is_quantized(folder):
         _quantize_layers(arguments, folder, source)
         source.load(source.model)  # the layers that stay in float
@@ -90,15 +95,18 @@ def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: Stream
         print(report.totals())
         return
     configs = for_tensor_parallel(model, config, arguments.tensor_parallel_size).fqn_to_config
-    for slot in progress([s for s in slots(model) if s.name in configs], "Quantizing", "layer"):
-        source.load(slot.module)
-        slot.module.to(arguments.device)
-        quantize_(model, configs[slot.name], lambda module, _, ours=slot.module: module is ours)
-        source.release(slot.module.cpu())
+    chosen = {slot.module: configs[slot.name] for slot in slots(model) if slot.name in configs}
+    # Within one survey, layers that share a weight share the result, and errors name their layer.
+    with surveying(model):
+        for module, each in progress(chosen.items(), "Quantizing", "layer"):
+            source.load(module)
+            quantize_(module.to(arguments.device), each, lambda _, name: not name)
+            source.release(module.cpu())
 
 
 def _layer_configs(arguments: argparse.Namespace, model: Any) -> OrderedDict[str, BaseConfig]:
-    names = [slot.path for slot in slots(model) if skip_head(slot.module, slot.path)]
+    with surveying(model):
+        names = [slot.path for slot in slots(model) if skip_head(slot.module, slot.path)]
     schemes: dict[str, str | None] = dict.fromkeys(names, arguments.scheme or "w4a4")
     for pattern, scheme in [*(arguments.layer or ()), *((p, None) for p in arguments.skip or ())]:
         if not (matched := list(filter(pattern.search, names))):

@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
     add("--seed", type=at_least(0), default=0, help="for rotations and sampling; default: 0")
     add(
         "--calibration",
+        type=_calibration_source,
         metavar="FILE|self",
         help="calibrate on plain text, on JSON Lines with a text field, or on the model's samples",
     )
@@ -68,13 +69,21 @@ def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:
     add_parallel_size(add)
 
 
+def _calibration_source(text: str) -> str:
+    if not text.strip():  # as from a shell variable that is not set
+        raise argparse.ArgumentTypeError("expected a file's name or 'self', but it is empty")
+    return text
+
+
 def _pattern(text: str) -> re.Pattern[str]:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a regular expression, but it is empty")
     try:
         return re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise argparse.ArgumentTypeError(
             f"'{text}' is not a regular expression ({error})"
-        ) from None
+        ) from error
 
 
 def _layer_rule(text: str) -> tuple[re.Pattern[str], str]:

@@ -1,7 +1,7 @@
 """The saved form of a quantized weight: a header of plain values, and named tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -19,6 +19,10 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 _OWN_SLOTS = ("qdata", "scale")
 
 Header = dict[str, Any]
+
+# Each raises ValueError for a header's `config` that it should be able to read, but cannot.
+# The configs add theirs, since they are built on this package.
+RECORD_READERS: list[Callable[[str], object]] = []
 
 
 def write_header(spec: WeightSpec, dtype: torch.dtype, tensors: Mapping[str, Tensor]) -> Header:
@@ -46,6 +50,10 @@ def read_header(header: Header) -> tuple[WeightSpec, torch.dtype, list[str]]:
         # Not **rest alone: a lost key must not take its default in silence.
         spec = WeightSpec(**{key: rest[key] for key in WeightSpec.__dataclass_fields__} | rest)
         check_spec(spec)
+        if not isinstance(spec.config, str):
+            raise ValueError(f"config must be text, not {spec.config!r}")
+        for read in RECORD_READERS:
+            read(spec.config)
         if unknown := set(names) - set(spec.signatures()):
             raise ValueError(f"it lists the unknown tensors {sorted(unknown)}")
     except KeyError as error:
@@ -63,6 +71,9 @@ def check_saved(spec: WeightSpec, names: list[str], tensors: Mapping[str, Tensor
         check_tensors(spec, tensors)
         if not has_values(tensors["qdata"]):
             return
+        for name in ("scale", "group_scale"):
+            if name in tensors and (tensors[name] < 0).any():
+                raise ValueError(f"{name} holds negative values")
         if fingerprint(spec, tensors) != spec.fingerprint:
             raise ValueError("its transform and activation rule do not match their fingerprint")
         if (layout := LAYOUTS[spec.layout]).grouped:

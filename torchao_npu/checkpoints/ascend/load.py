@@ -110,7 +110,7 @@ class _Reader:
                 codes,
                 scale,
                 layout=NPUInt4PackLayout() if narrow else Int8Layout(),
-                dtype=self.files.dtype,
+                dtype=slot.weight.dtype,
                 activation_bits=4 if narrow else 8,
                 transform=rotation,
                 **options,
@@ -126,6 +126,8 @@ class _Reader:
         )
         step = part("deq_scale", rows, torch.float32, torch.int64)
         step = step if step.is_floating_point() else step.int().view(torch.float32)
+        if (step < 0).any():
+            raise ValueError(f"{slot.path}.deq_scale holds negative values")
         quant_bias = part("quant_bias", rows, torch.int32)
         if slot.module.bias is not None:  # quant_bias holds it too, and our layer will add it
             bias = part("bias", rows).float()

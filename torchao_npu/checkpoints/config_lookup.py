@@ -1,0 +1,20 @@
+"""Where torchao finds our configs by the names in a config.json.
+
+That look-up is the first we hear of `from_pretrained`, just before transformers picks its
+quantizer. Registering ours only then spares `import torchao_npu` the import of transformers.
+"""
+
+import sys
+from importlib import import_module
+
+from ..config import CONFIGS, BaseConfig
+
+_BY_NAME = {kind.__name__: kind for kind in CONFIGS}
+
+
+def __getattr__(name: str) -> type[BaseConfig]:
+    if name not in _BY_NAME:
+        raise AttributeError(f"torchao_npu has no config named {name}")
+    if "transformers.quantizers.auto" in sys.modules:
+        import_module(".quantizer", __package__)
+    return _BY_NAME[name]

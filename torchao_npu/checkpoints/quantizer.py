@@ -1,0 +1,210 @@
+"""What transformers runs to load a model with our configs. Importing this registers it.
+
+transformers' own torchao quantizer looks weights up by the names of the class that wrote them,
+ignores the dtype that was asked for, and reads every weight's header for each weight. Any other
+torchao config still gets that one.
+"""
+
+import json
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torchao.quantization import FqnToConfig
+from transformers.core_model_loading import ConversionOps
+from transformers.integrations.torchao import TorchAoDeserialize, TorchAoQuantize
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
+
+from ..config import BaseConfig, is_ours
+from ..kernels import FLOAT_DTYPES
+from ..layers import Slot, skip_head, slots, surveying
+from ..quantize import install_weight
+from ..tensor import AffineQuantizedTensor
+from ..tensor.registries import weight_from_safetensors
+from .empty import loading_dtypes
+from .renaming import Renamer
+from .shards import Shards
+from .values import check_kinds, check_values
+
+
+# transformers compares quantization configs by the name of their class.
+class TorchAoConfig(transformers.TorchAoConfig):
+    """Also holds `weights`: the config of each weight by any of its names, or None for float."""
+
+    weights: dict[str, BaseConfig | None]
+
+    def to_dict(self) -> dict[str, Any]:
+        return transformers.TorchAoConfig(self.quant_type, self.modules_to_not_convert).to_dict()
+
+
+class _Quantizer(TorchAoHfQuantizer):
+    """Knows by their keys which weights of the model that is being loaded are quantized."""
+
+    _keys: frozenset[str] = frozenset()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return param_name in self._keys
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        super()._process_model_before_weight_loading(model, **kwargs)
+        shards = Shards([Path(file) for file in kwargs.get("checkpoint_files") or ()])
+        check_kinds(shards, Renamer(model).keys(shards.files), model)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            # Only what came from a file has this mark.
+            if _is_plain(tensor) and getattr(tensor, "_is_hf_initialized", False):
+                check_values(key, tensor, model.name_or_path)
+        return model
+
+
+class OnLoadQuantizer(_Quantizer):
+    """For a float checkpoint and the result of `quantization_config`."""
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        given, renamer = self.quantization_config, Renamer(model)  # type: ignore[has-type]
+        weights = {renamer.key(name): config for name, config in given.weights.items()}
+        single = given.quant_type if isinstance(given.quant_type, BaseConfig) else None
+        chosen, others = OrderedDict[str, BaseConfig](), []
+        with surveying(model):
+            for slot in slots(model):
+                # A layer that only this class has, such as a pooler.
+                suits = isinstance(slot.module, nn.Linear) and skip_head(slot.module, slot.path)
+                if config := weights.get(slot.key, single if suits else None):
+                    chosen[slot.key] = config
+                else:
+                    others.append(slot.name)
+        if not chosen:
+            raise ValueError(
+                f"{type(model).__name__} has none of the layers that quantization_config selected; "
+                "call quantization_config with the model that you load."
+            )
+        self._keys = frozenset(chosen)
+        self.quantization_config = transformers.TorchAoConfig(single or FqnToConfig(chosen), others)
+        super()._process_model_before_weight_loading(model, **kwargs)
+
+    def get_quantize_ops(self) -> Any:
+        return _Quantize(self)
+
+
+class _Quantize(TorchAoQuantize):
+    """transformers' operation, for each part of a stored tensor that it has split into several."""
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        if len(input_dict) == 1:
+            input_dict = {kwargs["full_layer_name"]: next(iter(input_dict.values()))}
+        left: dict[str, Tensor] = {}
+        for key, value in input_dict.items():
+            if self.hf_quantizer.param_needs_quantization(kwargs["model"], key):
+                left |= super().convert({key: value}, **kwargs | {"full_layer_name": key})
+            else:
+                left[key] = value
+        return left
+
+
+class SavedQuantizer(_Quantizer):
+    """For a folder that `save_pretrained` wrote."""
+
+    _model: Any = None  # only until its conversions are known
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        super()._process_model_before_weight_loading(model, **kwargs)
+        self._model, self.dtypes, self.faults = model, loading_dtypes(model), list[ValueError]()
+
+    def update_weight_conversions(self, *args: Any, **kwargs: Any) -> list[Any]:
+        conversions = super().update_weight_conversions(*args, **kwargs)
+        model, self._model = self._model, None
+        if model is None:  # asked again, as for an adapter
+            return conversions
+        self.entries = self._entries_by_key(Renamer(model, conversions))
+        self._keys = frozenset(self.entries)
+        for converter in conversions:
+            for index, operation in enumerate(getattr(converter, "operations", ())):
+                if isinstance(operation, TorchAoDeserialize):
+                    converter.operations[index] = _Deserialize(self)
+        return conversions
+
+    def _entries_by_key(self, renamer: Renamer) -> dict[str, dict[str, Any]]:
+        """What the files' metadata says of each quantized weight."""
+        metadata, entries = getattr(self, "metadata", {}), {}
+        for name in json.loads(metadata.get("tensor_names", "[]")):
+            if (entry := json.loads(metadata[name]))["_type"] != Tensor.__name__:
+                entries[renamer.key("{}._{}_qdata".format(*name.rsplit(".", 1)))] = entry
+        return entries
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self.faults:
+            raise self.faults[0]
+        # transformers 5.14 leaves a float tensor that it renamed in its stored dtype.
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if _is_plain(tensor) and tensor.dtype != self.dtypes.get(key, tensor.dtype):
+                tensor.data = tensor.data.to(self.dtypes[key])
+        return super()._process_model_after_weight_loading(model, **kwargs)
+
+
+class _Deserialize(ConversionOps):
+    """Makes one weight from its stored parts."""
+
+    def __init__(self, hf_quantizer: SavedQuantizer) -> None:
+        self.hf_quantizer = hf_quantizer
+
+    def __deepcopy__(self, memo: object) -> "_Deserialize":
+        return self  # transformers copies it for each tensor, and all the headers would go along
+
+    def convert(
+        self, input_dict: dict[str, list[Tensor]], *, model: Any, full_layer_name: str, **_: Any
+    ) -> dict[str, Tensor]:
+        path, _dot, attribute = full_layer_name.rpartition(".")
+        module = model.get_submodule(path)
+        parts = {name.removeprefix(f"_{attribute}_"): each[0] for name, each in input_dict.items()}
+        try:
+            weight = self._weight(full_layer_name, parts, getattr(module, attribute).shape)
+        except ValueError as error:
+            # Raised later, or transformers would replace it by one without weight or cause.
+            fault = ValueError(f"Cannot load {full_layer_name} of {model.name_or_path}: {error}")
+            fault.__cause__ = error
+            self.hf_quantizer.faults.append(fault)
+            return {}
+        install_weight(Slot(path, module, attribute), weight)  # so that printing shows its scheme
+        # These keep transformers from initializing the layer, and from sharding our weight.
+        module._is_hf_initialized = module._hf_quantized_needs_local_tp = True
+        return {full_layer_name: weight}
+
+    def _weight(self, key: str, parts: dict[str, Tensor], shape: torch.Size) -> Tensor:
+        entry = self.hf_quantizer.entries.get(key, {})
+        if entry.get("_type") != AffineQuantizedTensor.__name__:
+            raise ValueError("the file has no header for it; copy the file again.")
+        if set(parts) != set(listed := entry.get("_tensor_data_names", ())):
+            raise ValueError(f"it needs {listed}, but has {list(parts)}; copy the folder again.")
+        weight = weight_from_safetensors(entry.get("_data", {}).get("header"), **parts)
+        if weight.shape != shape:
+            raise ValueError(
+                f"its shape {tuple(weight.shape)} disagrees with config.json's {tuple(shape)}; "
+                "restore the config.json that was saved with these weights."
+            )
+        dtype = self.hf_quantizer.dtypes[key]
+        return weight.to(dtype) if dtype in FLOAT_DTYPES else weight
+
+
+def _is_plain(tensor: object) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
+class _Chooser(TorchAoHfQuantizer):
+    """transformers keeps one class for all of torchao. Calling this one makes the right one."""
+
+    _for_others = AUTO_QUANTIZER_MAPPING["torchao"]
+
+    def __new__(cls, quantization_config: Any, **kwargs: Any) -> Any:
+        if kwargs.get("pre_quantized", True):
+            kind = SavedQuantizer if is_ours(quantization_config.quant_type) else None
+        else:
+            kind = OnLoadQuantizer if isinstance(quantization_config, TorchAoConfig) else None
+        return (kind or cls._for_others)(quantization_config, **kwargs)
+
+
+AUTO_QUANTIZER_MAPPING["torchao"] = _Chooser

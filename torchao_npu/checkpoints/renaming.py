@@ -1,0 +1,46 @@
+"""Where `from_pretrained` puts a stored tensor, which depends on the class that opens it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+class Renamer:
+    """`conversions` are transformers' rules for one load; by default, the model's usual ones."""
+
+    def __init__(self, model: Any, conversions: list[Any] | None = None) -> None:
+        from transformers import core_model_loading as loading
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        rules = get_model_conversion_mapping(model) if conversions is None else conversions
+        self._renamings = [each for each in rules if isinstance(each, loading.WeightRenaming)]
+        self._converters = [each for each in rules if isinstance(each, loading.WeightConverter)]
+        self._rename, self._prefix = loading.rename_source_key, model.base_model_prefix
+        self._state = dict.fromkeys(model.state_dict(keep_vars=True), True)
+
+    def key(self, name: str) -> str:
+        """The state dict's key for a stored name, whether or not the model has that key."""
+        return self._follow(name)[0]
+
+    def keys(self, names: Iterable[str]) -> dict[str, str]:
+        return {name: self.key(name) for name in names}
+
+    def converts(self, name: str) -> bool:
+        """Whether the values are rearranged on the way: joined, split or transposed."""
+        return self._follow(name)[1] is not None
+
+    def _follow(self, name: str) -> tuple[str, str | None]:
+        found = self._rename(name, self._renamings, self._converters, self._prefix, self._state)
+        return (name, None) if found[0] not in self._state and name in self._state else found
+
+
+def hub_names(model: Any, keys: Iterable[str]) -> dict[str, str]:
+    """Each key with the usual renamings undone, as if no tensor were joined or split."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    undone = [
+        rule.reverse_transform()
+        for rule in reversed(get_model_conversion_mapping(model, add_legacy=False))
+        if isinstance(rule, loading.WeightRenaming) and not isinstance(rule, loading.PrefixChange)
+    ]
+    return {key: loading.rename_source_key(key, undone, [])[0] for key in keys}
