@@ -20,6 +20,10 @@ from .transforms import ROTATIONS, Transform, make_rotation
 _MAX_BLOCK_SIZE = 4096
 
 
+class DefaultClip(float):
+    """A clip ratio that the user did not choose, so that calibration may look for a better one."""
+
+
 @dataclass(frozen=True)
 class Scheme:
     """What a config decides for a layer of one width."""
@@ -69,17 +73,18 @@ class BaseConfig(AOBaseConfig):
 class NPUW4A4Config(BaseConfig):
     """int4pack weights and per-token int4 activations, clipped at `clip_ratio` of their peak."""
 
-    clip_ratio: float = 0.85
+    clip_ratio: float = DefaultClip(0.85)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         ratio = self.clip_ratio
         if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
             raise ValueError(f"clip_ratio must be a number in (0, 1], not {ratio!r}.")
-        object.__setattr__(self, "clip_ratio", float(ratio))
+        if not isinstance(ratio, DefaultClip):
+            object.__setattr__(self, "clip_ratio", float(ratio))
 
     def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
-        return NPUInt4PackLayout(), 4, self.clip_ratio
+        return NPUInt4PackLayout(), 4, float(self.clip_ratio)
 
 
 @dataclass(frozen=True)
