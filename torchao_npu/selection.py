@@ -23,9 +23,11 @@ def chosen_configs(
         raise TypeError(
             f"config must be one such as NPUW4A4Config(), or an FqnToConfig, not {config!r}."
         )
+    rules = config.fqn_to_config if isinstance(config, FqnToConfig) else {}
+    patterns = [name for name in rules if name.startswith("re:")]
     configs = {}
     with surveying(model):
-        answers = {slot: _config_for(slot, config, filter_fn) for slot in slots(model)}
+        answers = {slot: _config_for(slot, config, patterns, filter_fn) for slot in slots(model)}
     for slot, chosen in answers.items():
         if isinstance(chosen, BaseConfig):
             configs[slot] = chosen
@@ -34,7 +36,6 @@ def chosen_configs(
             raise TypeError(f"{name} has {kind}, which is not our config.")
     if not configs:
         raise ValueError("No layer is selected; check filter_fn, or the names in FqnToConfig.")
-    rules = config.fqn_to_config if isinstance(config, FqnToConfig) else {}
     known = {name for name, _ in chain(model.named_modules(), model.named_parameters())}
     known |= {"_default", *(slot.key for slot in slots(model))}
     if unknown := [name for name in rules if not name.startswith("re:") and name not in known]:
@@ -42,7 +43,9 @@ def chosen_configs(
     return configs
 
 
-def _config_for(slot: Slot, config: BaseConfig | FqnToConfig, filter_fn: Filter | None) -> object:
+def _config_for(
+    slot: Slot, config: BaseConfig | FqnToConfig, patterns: list[str], filter_fn: Filter | None
+) -> object:
     """Names rank as in torchao: exact before regex, and a parameter's before its module's."""
     wanted = (filter_fn or skip_head)(slot.module, slot.path)
     if isinstance(config, BaseConfig):
@@ -54,7 +57,7 @@ def _config_for(slot: Slot, config: BaseConfig | FqnToConfig, filter_fn: Filter 
         if name in rules:  # naming a head outright selects it
             return rules[name]
     for name in (slot.key, slot.path):
-        for pattern, chosen in rules.items():
-            if pattern.startswith("re:") and re.fullmatch(pattern[3:], name):
-                return chosen if wanted else None
+        for pattern in patterns:
+            if re.fullmatch(pattern[3:], name):
+                return rules[pattern] if wanted else None
     return rules.get("_default") if wanted else None

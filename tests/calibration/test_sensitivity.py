@@ -22,8 +22,8 @@ def test_the_metric_predicts_the_divergence_that_noise_causes(index):
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight[:64] *= 0.4
-    pieces = cut_into_pieces(check_batches(model, [DATA]))
-    chain = find_structure(model, list(slots(model)), pieces).chains[0]
+    pieces = cut_into_pieces(model, check_batches(model, [DATA]))
+    chain = find_structure(model, list(slots(model)), {}, pieces).chains[0]
     block, exact = model.model.layers[index], model(DATA).logits
     metric = output_metrics(Source(model), chain, pieces, torch.device("cpu"), 0)[block]
     predicted, found = [], []

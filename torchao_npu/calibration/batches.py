@@ -15,6 +15,7 @@ _PIECE_TOKENS = 512
 _HELD_OUT_EVERY = 6
 _SURVEYED_PIECES = 16
 _PROBE_TOKENS = 16
+_MEDIA_INPUTS = ("pixel_", "image_", "video_", "audio_", "input_features")
 _EXPECTED = "an iterable of input-id tensors or of keyword dicts, such as a tokenizer's output"
 
 Inputs = Tensor | dict[str, Any]
@@ -58,9 +59,10 @@ def check_batches(model: nn.Module, batches: Iterable[Any]) -> list[Inputs]:
     return checked
 
 
-def cut_into_pieces(batches: list[Inputs]) -> list[Batch]:
-    most_rows = math.ceil(sum(len(_tensors(inputs)[0]) for inputs in batches) / _HELD_OUT_EVERY)
-    pieces = [p for inputs in batches for p in _split(inputs, most_rows) if _has_data(p)]
+def cut_into_pieces(model: nn.Module, batches: list[Inputs]) -> list[Batch]:
+    most_rows = math.ceil(sum(map(_rows, batches)) / _HELD_OUT_EVERY)
+    media = _media_tokens(model)
+    pieces = [p for inputs in batches for p in _split(inputs, most_rows, media) if _has_data(p)]
     held = list(range(min(len(pieces), _HELD_OUT_EVERY) - 1 or 1, len(pieces), _HELD_OUT_EVERY))
     fitted = [index for index in range(len(pieces)) if index not in held]
     surveyed = set(fitted[:: math.ceil(len(fitted) / _SURVEYED_PIECES)])
@@ -144,15 +146,52 @@ def _check_length(model: Any, length: int, label: str) -> None:
         )
 
 
-def _split(inputs: Inputs, most_rows: int) -> list[Inputs]:
+def _split(inputs: Inputs, most_rows: int, media: list[int]) -> list[Inputs]:
     """Small pieces bound the memory of a step, and let some be held out."""
-    first, *others = _tensors(inputs)
-    if first.dim() < 2 or any(len(tensor) not in (1, len(first)) for tensor in others):
+    if not _has_independent_rows(inputs, media):
         return [inputs]
     if (ids := _token_ids(inputs)) is not None:
-        most_rows = min(most_rows, max(1, _PIECE_TOKENS // ids.shape[1]))
-    cuts = (slice(start, start + most_rows) for start in range(0, len(first), most_rows))
+        most_rows = min(most_rows, max(1, _PIECE_TOKENS // ids.shape[-1]))
+    cuts = (slice(start, start + most_rows) for start in range(0, _rows(inputs), most_rows))
     return [_map(inputs, lambda t, cut=cut: t if len(t) == 1 else t[cut]) for cut in cuts]
+
+
+def _has_independent_rows(inputs: Inputs, media: list[int]) -> bool:
+    """Whether each tensor has one entry for each row, or one that serves all rows."""
+    ids, tensors, rows = _token_ids(inputs), _tensors(inputs), _rows(inputs)
+    if (tensors[0] if ids is None else ids).dim() < 2:
+        return False
+    if any(len(tensor) not in (1, rows) for tensor in tensors):
+        return False
+    if ids is None or not isinstance(inputs, dict):
+        return True
+    # These run along positions or rotary axes, whose number may equal that of the rows.
+    positions = inputs.get("position_ids")
+    if "cache_position" in inputs or (isinstance(positions, Tensor) and positions.dim() > 2):
+        return False
+    # Images and sounds come in one list for the whole batch, in the order of their placeholders.
+    counts = [count for token in media if (count := (ids == token).sum(1)).any()]
+    if any((count != count[0]).any() for count in counts):
+        return False
+    lone = (
+        key
+        for key, value in inputs.items()
+        if isinstance(value, Tensor) and value.shape[:1] == (1,)
+    )
+    return not any(key.startswith(_MEDIA_INPUTS) for key in lone)
+
+
+def _media_tokens(model: nn.Module) -> list[int]:
+    """The ids that stand for a part of an image, a video or a sound."""
+    config = getattr(model, "config", None)
+    kinds, endings = ("image", "video", "audio"), ("token_id", "token_index")
+    found = (getattr(config, f"{kind}_{ending}", None) for kind in kinds for ending in endings)
+    return [token for token in found if isinstance(token, int)]
+
+
+def _rows(inputs: Inputs) -> int:
+    ids = _token_ids(inputs)
+    return len(_tensors(inputs)[0] if ids is None else ids)
 
 
 def _token_ids(inputs: Inputs) -> Tensor | None:

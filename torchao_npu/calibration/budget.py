@@ -97,7 +97,7 @@ def _measure(
     disturbed: list[_Disturbed] = []
     for block in progress(chain.blocks, "Measuring sensitivity", "block"):
         groups = structure.groups.get(block, [])
-        parts = {g: g.split(lambda slot: recipes[slot].config) for g in groups}
+        parts = {g: g.split(lambda slot: recipes[slot].kind) for g in groups}
         with source.holding(block):
             bench = Workbench(block, [p for g in groups for p in parts[g]], samples, device)
         for each in (each for each in disturbed if each.age < horizon):

@@ -20,6 +20,10 @@ class Chain(NamedTuple):
 
     blocks: list[nn.Module]
     outlines: list[Any]  # of each block's output; empty for a lone block that may run many times
+    # If the lone block is a layer whose weight others share: all of them. Their calls count as its.
+    sharers: tuple[nn.Module, ...] = ()
+    # Later blocks of the same list may need more than the hidden state, such as shared keys.
+    has_side_effects: bool = False
 
 
 @dataclass
@@ -39,7 +43,7 @@ class Enough(BaseException):
 
 def capture(model: nn.Module, chain: Chain, batch: Batch) -> list[Sample]:
     if not chain.outlines:
-        return _capture_every_call(model, chain.blocks[0], batch)
+        return _capture_every_call(model, chain, batch)
     sample = Sample(batch, {})
 
     def record(block: nn.Module, arguments: Arguments) -> Tensor:
@@ -60,7 +64,14 @@ def finish(model: nn.Module, chain: Chain, batch: Batch, hidden: Tensor) -> Any:
         given = first_tensor(arguments)
         return hidden.to(given) if block is chain.blocks[-1] else given
 
-    with _bypassed(chain, skip):
+    if not chain.has_side_effects:
+        with _bypassed(chain, skip):
+            return run_batch(model, batch.inputs)
+
+    def swap(block: nn.Module, args: Any, output: Any) -> Any:
+        return with_first_tensor(output, hidden.to(first_tensor(output)))
+
+    with chain.blocks[-1].register_forward_hook(swap):
         return run_batch(model, batch.inputs)
 
 
@@ -105,19 +116,21 @@ def _bypassed(chain: Chain, hidden_of: Callable[[nn.Module, Arguments], Tensor])
         return with_first_tensor(outline, hidden_of(block, (args, kwargs)))
 
     with ExitStack() as stack:
-        for block, shape in zip(*chain, strict=True):
+        for block, shape in zip(chain.blocks, chain.outlines, strict=True):
             stack.enter_context(replaced_forward(block, partial(forward, block, shape)))
         yield
 
 
-def _capture_every_call(model: nn.Module, block: nn.Module, batch: Batch) -> list[Sample]:
-    samples = []
+def _capture_every_call(model: nn.Module, chain: Chain, batch: Batch) -> list[Sample]:
+    samples, block = [], chain.blocks[0]
 
     def record(module: nn.Module, args: Any, kwargs: Any) -> None:
         samples.append(Sample(batch, {block: tree_map_only(Tensor, Tensor.clone, (args, kwargs))}))
         if block is model:
             raise Enough
 
-    with block.register_forward_pre_hook(record, with_kwargs=True), suppress(Enough):
+    with ExitStack() as stack, suppress(Enough):
+        for module in chain.sharers or [block]:
+            stack.enter_context(module.register_forward_pre_hook(record, with_kwargs=True))
         run_batch(model, batch.inputs)
     return samples

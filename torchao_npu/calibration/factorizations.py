@@ -1,5 +1,6 @@
 """Factorizations, which run on the CPU unless the device is known to have them."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -15,12 +16,14 @@ def damped_cholesky(gram: Tensor, damping: float) -> Tensor:
     matrix = on_host(gram)
     factor = matrix.new_empty(matrix.shape).mT  # in LAPACK's order, so that it works in place
     failed = matrix.new_empty((), dtype=torch.int32)
-    extra = damping * float(matrix.diagonal().mean()) or 1.0
+    extra = abs(damping * float(matrix.diagonal().mean())) or 1.0
     while True:  # rounding can leave a singular statistic slightly indefinite
         factor.copy_(matrix).diagonal().add_(extra)
         torch.linalg.cholesky_ex(factor, out=(factor, failed))
         if not failed:
             return factor.to(gram.device)
+        if not (math.isfinite(extra) and matrix.isfinite().all()):
+            raise ValueError("a statistic of the layers' inputs holds NaN or infinite values")
         extra *= 4
 
 

@@ -19,7 +19,6 @@ from .workbench import Workbench
 
 # An input that cannot be rotated online keeps 4 bits if its squared error grows by less.
 _TOLERATED_GROWTH = 1.5
-SINGULAR = "singular inputs"
 
 
 def calibrate_group(bench: Workbench, group: Group, recipe: Recipe) -> list[Solved]:
@@ -30,7 +29,7 @@ def calibrate_group(bench: Workbench, group: Group, recipe: Recipe) -> list[Solv
         return []
     recipe, fit = _fit_input(fitter, recipe)
     if fitter.moments.is_singular():
-        recipe = replace(recipe, note="; ".join(filter(None, (recipe.note, SINGULAR))))
+        recipe = replace(recipe.noting("singular inputs"), singular=True)
     del fitter  # its statistics are large
     heap.trim()
     return install(bench, solve_group(bench, group, recipe, fit))
@@ -75,13 +74,14 @@ def measure(bench: Workbench, group: Group, layer: Solved) -> LayerReport:
         if before.any():
             break
     few = layer.tokens < fit.transform.width
-    notes = layer.recipe.note, f"only {layer.tokens:.0f} tokens" if few else ""
     return LayerReport(
         layer.slot.name,
         weight.scheme,
         float((sums[0] / sums[1]).nan_to_num(0, 0).sqrt()),
-        "; ".join(filter(None, notes)),
+        layer.recipe.noting(f"only {layer.tokens:.0f} tokens" if few else "").note,
         weight.layout.bits,
         weight.numel(),
         (before.sqrt().cpu(), after.sqrt().cpu()),
+        few_tokens=few,
+        singular=layer.recipe.singular,
     )

@@ -17,7 +17,6 @@ from .statistics import Products, token_weights
 from .structure import Group
 from .workbench import Reading, Workbench, without_padding
 
-_CLIP_RATIOS = (0.7, 0.76, 0.82, 0.88, 1.0)
 _TILTS = (0.5, 0.7, 0.9)
 _WEIGHT_TILT = 0.35  # beside 8-bit tokens, the 4-bit weights are what needs help
 _STATIC_MARGIN = 1.15  # room for tokens larger than any that calibration saw
@@ -53,7 +52,7 @@ class InputFitter:
             return min(self._static_candidates(plain, recipe), key=self.score)
         best = min(self._candidates(plain, recipe), key=self.score)
         if scheme.activation_bits == 4:
-            ratios = _CLIP_RATIOS if recipe.clip else (1.0,)
+            ratios = recipe.clip_ratios
             clipped = (replace(best, scheme=replace(scheme, clip_ratio=r)) for r in ratios)
             best = min(clipped, key=self.score)
         return best

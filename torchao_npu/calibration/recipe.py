@@ -1,10 +1,10 @@
 """What calibration is asked to do with a layer, and what it found for the layer's input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..config import BaseConfig, Scheme
+from ..config import BaseConfig, NPUW4A4Config, Scheme
 from ..kernels import TokenRule, quantize_tokens
 from ..layouts.nibbles import unpack_nibbles
 from ..transforms import Transform
@@ -19,9 +19,18 @@ class Recipe:
     shift: bool = True
     scales: bool = True
     ties: Tensor | None = None  # (width,): inputs with equal values must share a scale
-    clip: bool = True
+    clip_ratios: tuple[float, ...] = (0.7, 0.76, 0.82, 0.88, 1.0)  # for 4-bit tokens, to pick from
     widen_if_uneven: bool = False  # take 8 bits if the unrotated input is much worse than rotated
     note: str = ""
+    singular: bool = False  # found: its inputs varied in at most half of their directions
+
+    @property
+    def kind(self) -> tuple[BaseConfig, tuple[float, ...]]:
+        """Layers that read one input share its fit if this is equal."""
+        return self.config, self.clip_ratios if isinstance(self.config, NPUW4A4Config) else ()
+
+    def noting(self, note: str) -> "Recipe":
+        return replace(self, note="; ".join(filter(None, (self.note, note))))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..extras import require
-from ..tables import format_table
+from ..tables import format_table, printable
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class LayerReport:
     weights: int = field(default=0, repr=False)
     # Root-mean-square size of each input channel, before and after the shift and transform.
     channels: tuple[Tensor, Tensor] | None = field(default=None, repr=False, compare=False)
+    few_tokens: bool = field(default=False, repr=False)  # fewer than it has inputs
+    singular: bool = field(default=False, repr=False)
 
 
 class Report(list[LayerReport]):
@@ -40,9 +42,10 @@ class Report(list[LayerReport]):
         return [layer.name for layer in self if layer.error is None]
 
     def totals(self) -> str:
-        missed = f"; the data never reached {len(self.unreached)}" if self.unreached else ""
+        without = len(self.unreached)
+        missed = f"; the data never reached {without} more" if without else ""
         return (
-            f"{len(self)} layers calibrated in {self.seconds:.0f} s, "
+            f"{len(self) - without} layers calibrated in {self.seconds:.0f} s, "
             f"{self.average_bits:.2f} bits a weight{missed}"
         )
 
@@ -63,7 +66,11 @@ class Report(list[LayerReport]):
         for kind, points in kinds.items():
             axes.plot(*zip(*points, strict=True), marker=".", label=kind)
         axes.set(xlabel="layer, in running order", ylabel="output error (%)", ylim=(0, None))
-        figure.legend(loc="outside right upper", fontsize="small")
+        # Labels are set afterwards, since matplotlib hides any that begins with an underscore.
+        blanks = [""] * len(kinds)
+        legend = figure.legend(axes.lines, blanks, loc="outside right upper", fontsize="small")
+        for text, kind in zip(legend.get_texts(), kinds, strict=True):
+            text.set(text=printable(kind), parse_math=False, usetex=False)
         return figure
 
     def plot_activations(self, name: str | None = None) -> Any:
@@ -81,7 +88,7 @@ class Report(list[LayerReport]):
             each.plot(sizes / sizes.square().mean().sqrt(), linewidth=0.8)
             each.set(title=f"{title} the transform", xlabel="input channel")
         axes[0].set(ylabel="size, over the mean", ylim=(0, None))
-        figure.suptitle(name, parse_math=False)
+        figure.suptitle(printable(name), parse_math=False, usetex=False)
         return figure
 
 

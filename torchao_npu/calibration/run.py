@@ -2,33 +2,34 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ..config import BaseConfig, describe, scheme_for
 from ..devices import usable_device
-from ..layers import Slot
+from ..layers import Slot, Survey
 from ..models.folding import fold_scales_
-from ..models.trace import evaluating
+from ..models.trace import evaluating, run_batch
 from ..progress import progress
-from ..quantize import install_weight, needs_quantizing, quantize_weight
+from ..quantize import install_weight, quantize_weight, untie_from_embedding
 from ..selection import Filter, chosen_configs
-from ..tensor import AffineQuantizedTensor
+from ..tables import printable
 from ..transforms import without_autocast
 from . import ranks
 from .batches import Batch, check_batches, cut_into_pieces
 from .budget import budget_left, spend_budget
 from .calls import Sample, capture, tensors_used
 from .descent import improve
-from .group import SINGULAR, calibrate_group, measure
+from .exportable import check_plan, check_wiring
+from .failures import add_progress
+from .group import calibrate_group, measure
 from .limits import limit_to_foldable, make_recipe
-from .recipe import Recipe
+from .planning import Plan, make_plan, mark_as_calibrated
 from .report import LayerReport, Report
 from .sampling import can_sample, sample_text
 from .sensitivity import output_metrics
@@ -96,34 +97,47 @@ def calibrate_streamed(
 ) -> Report:
     started, model = time.perf_counter(), source.model
     _check_options(model, effort, tensor_parallel_size, seed)
-    plan = partial(make_recipe, exportable=exportable, parallel_size=tensor_parallel_size)
-    configs = chosen_configs(model, config, filter_fn)
-    recipes = _remaining(source, configs, plan)
+    recipe_for = partial(make_recipe, exportable=exportable, parallel_size=tensor_parallel_size)
+    survey = Survey(model)
+    plan = make_plan(source, survey, chosen_configs(model, config, filter_fn), recipe_for)
+    recipes = plan.recipes
     if average_bits is not None:
-        average_bits = budget_left(average_bits, recipes, [s for s in configs if s not in recipes])
+        average_bits = budget_left(average_bits, recipes, plan.finished)
         recipes = {slot: replace(each, widen_if_uneven=False) for slot, each in recipes.items()}
+    if exportable:
+        may_widen = average_bits is not None and average_bits > 4
+        check_plan(model, plan.with_sharers(recipes), tensor_parallel_size, may_widen)
     where = _work_device(model, device)
     with evaluating(model), without_autocast(where), torch.compiler.set_stance("force_eager"):
         checked = [] if batches is None else check_batches(model, batches)
         if batches is None or (effort == "best" and can_sample(model)):
             # Descent fits its data closely, so it also gets text of every other kind.
             checked += check_batches(model, sample_text(source, where, seed))
-        pieces = cut_into_pieces(checked)
+        pieces = cut_into_pieces(model, checked)
+        probe = pieces[0].shortened()
         with source.paging():
-            structure = find_structure(model, list(recipes), pieces)
+            structure = find_structure(model, list(recipes), plan.sharers, pieces)
         if exportable or any(getattr(each.config, "static", False) for each in recipes.values()):
-            recipes, wiring = limit_to_foldable(source, recipes, pieces[0].shortened(), exportable)
+            everyone = plan.with_sharers(recipes)
+            limited, wiring = limit_to_foldable(source, everyone, structure, probe, exportable)
+            recipes = {slot: limited[slot] for slot in recipes}
+        if exportable:
+            check_wiring(model, limited, tensor_parallel_size, structure, wiring)
         if average_bits is not None:
             recipes = spend_budget(source, structure, recipes, pieces, average_bits, where)
-        run = _Run(source, recipes, where, effort, seed)
+        run = _Run(source, survey, replace(plan, recipes=recipes), where, effort, seed)
         try:
             run.calibrate(structure, pieces)
             if exportable:
                 source.load(model)  # scales may fold into layers that stay in float
                 fold_scales_(model, wiring)
+            _run_once(source, probe)  # success is reported only for a model that runs
         except BaseException as error:
-            raise _with_progress(error, run.report, len(recipes)) from error
-    _warn_of_thin_data(run.report, pieces)
+            done, total = [layer.name for layer in run.report], len(plan.with_sharers(recipes))
+            add_progress(error, done, total, runs=_still_runs(source, probe))
+            raise
+    run.report += [_without_data(s, "quantized before, without data") for s in plan.without_data]
+    _warn(run.report, plan, pieces)
     run.report.seconds = time.perf_counter() - started
     return run.report
 
@@ -132,12 +146,14 @@ class _Run:
     def __init__(
         self,
         source: Source,
-        recipes: dict[Slot, Recipe],
+        survey: Survey,
+        plan: Plan,
         device: torch.device,
         effort: str,
         seed: int,
     ) -> None:
-        self.source, self.recipes, self.device = source, recipes, device
+        self.source, self.survey, self.device = source, survey, device
+        self.recipes, self.sharers = plan.recipes, plan.sharers
         self.effort, self.seed, self.report = effort, seed, Report()
         self.metrics: dict[nn.Module, torch.Tensor] = {}
 
@@ -158,7 +174,7 @@ class _Run:
                 groups = [
                     part
                     for group in structure.groups.get(block, ())
-                    for part in group.split(lambda slot: self.recipes[slot].config)
+                    for part in group.split(lambda slot: self.recipes[slot].kind)
                 ]
                 with self.source.holding(block):
                     self._calibrate_block(block, groups, samples, last=block is chain.blocks[-1])
@@ -183,20 +199,47 @@ class _Run:
         for slot in (slot for group in groups for slot in group.slots):
             if slot in records:
                 weight = bench.inside(bench.rounded, slot).weight
-                install_weight(slot, weight.to(slot.weight.device, slot.weight.dtype))
-                self.report.append(records[slot])
+                self._install(slot, weight.to(slot.weight.device, slot.weight.dtype), records[slot])
             else:
                 self._quantize_without_data(slot)
 
     def _quantize_without_data(self, slot: Slot) -> None:
-        config, note = self.recipes[slot].config, "never reached: quantized without data"
+        recipe = self.recipes[slot]
+        config = recipe.config
         if getattr(config, "static", False):
             config = replace(config, static=False)  # type: ignore[call-arg]
         weight = quantize_weight(slot.weight, config, slot.transposed)
-        install_weight(slot, weight)
-        self.report.append(
-            LayerReport(slot.name, weight.scheme, None, note, weight.layout.bits, weight.numel())
-        )
+        if weight.spec.activation_bits == 4 and len(recipe.clip_ratios) == 1:
+            weight.spec = replace(weight.spec, clip_ratio=recipe.clip_ratios[0])
+        note = "never reached: quantized without data"
+        self._install(slot, weight, _without_data(slot, note, weight))
+
+    def _install(self, slot: Slot, weight: Tensor, record: LayerReport) -> None:
+        parameter = nn.Parameter(weight, requires_grad=False)
+        shared = replace(record, note=f"shares the weight of {slot.name}", weights=0)
+        for holder in (slot, *self.sharers.get(slot, ())):
+            install_weight(holder, parameter)
+            untie_from_embedding(self.survey, holder)
+            mark_as_calibrated(holder.module, holder.attribute, record.error is not None)
+            self.report.append(record if holder is slot else replace(shared, name=holder.name))
+
+
+def _without_data(slot: Slot, note: str, weight: Any = None) -> LayerReport:
+    weight = slot.weight if weight is None else weight
+    return LayerReport(slot.name, weight.scheme, None, note, weight.layout.bits, weight.numel())
+
+
+def _run_once(source: Source, batch: Batch) -> None:
+    with source.paging():
+        run_batch(source.model, batch.inputs)
+
+
+def _still_runs(source: Source, batch: Batch) -> bool:
+    try:
+        _run_once(source, batch)
+    except (Exception, KeyboardInterrupt, SystemExit):  # the first error is the one to report
+        return False
+    return True
 
 
 def _check_options(model: object, effort: object, parallel_size: object, seed: object) -> None:
@@ -210,67 +253,36 @@ def _check_options(model: object, effort: object, parallel_size: object, seed: o
         raise ValueError(f"seed must be an integer from 0 up, not {seed!r}.")
 
 
-def _remaining(
-    source: Source, configs: dict[Slot, BaseConfig], plan: Callable[[Slot, BaseConfig], Recipe]
-) -> dict[Slot, Recipe]:
-    """The layers that no earlier run finished. What cannot be done is refused at once."""
-    remaining = {}
-    for slot, config in configs.items():
-        try:
-            if isinstance(weight := slot.weight, AffineQuantizedTensor):
-                recipe = plan(slot, config)
-                if weight.spec.config in (describe(recipe.config), describe(recipe.wide)):
-                    continue
-            with source.holding(slot.module):
-                if slot.weight.is_meta:
-                    raise ValueError("it is on the meta device; load the model without offloading")
-                if not needs_quantizing(slot, config):
-                    continue
-            scheme_for(config, slot.matrix.shape[-1])
-        except ValueError as error:
-            raise ValueError(f"Cannot calibrate {slot.key}: {error}.") from None
-        remaining[slot] = plan(slot, config)
-    if not remaining:
-        raise ValueError("Every selected layer is quantized already; start from the float model.")
-    return remaining
-
-
 def _work_device(model: nn.Module, device: torch.device | str | None) -> torch.device:
     if device is None:
         return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
     return usable_device(device)
 
 
-def _with_progress(error: BaseException, report: Report, total: int) -> BaseException:
-    """An error of the same broad kind, which also says how far the run came."""
-    names = [layer.name for layer in report]
-    done = f"{len(names)} of {total} layers, from {names[0]} to {names[-1]}," if names else ""
-    message = (
-        f"Calibration stopped ({str(error).strip() or type(error).__name__}). "
-        + (f"{done} are quantized and the rest are unchanged" if names else "No layer was changed")
-        + "; the model still runs."
+def _warn(report: Report, plan: Plan, batches: list[Batch]) -> None:
+    def about(names: list[str], message: str) -> None:
+        if names:
+            layers = f"{len(names)} layers, such as {printable(names[0])},"
+            warnings.warn(message.format(layers), stacklevel=5)
+
+    about(
+        [slot.name for slot in plan.without_data],
+        "{} were quantized before and show no sign of calibration. They stay as they are; "
+        "start from the float model to calibrate them.",
     )
-    kinds = (KeyboardInterrupt, SystemExit, MemoryError, ValueError, OSError)
-    return next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)(message)
-
-
-def _warn_of_thin_data(report: Report, batches: list[Batch]) -> None:
-    if thin := [layer.name for layer in report if "tokens" in layer.note]:
+    about(
+        [layer.name for layer in report if layer.few_tokens],
+        "{} saw fewer tokens than they have inputs, which costs accuracy; "
+        "calibrate on about 16,000 tokens.",
+    )
+    about(
+        [layer.name for layer in report if layer.singular],
+        "The inputs of {} varied in at most half of their directions. "
+        "That costs accuracy if real inputs vary more; calibrate on more varied data.",
+    )
+    if len(batches) == 1:
         warnings.warn(
-            f"{len(thin)} layers, such as {thin[0]}, saw fewer tokens than they have inputs, "
-            "which costs accuracy; calibrate on about 16,000 tokens.",
-            stacklevel=4,
-        )
-    elif alike := [layer.name for layer in report if SINGULAR in layer.note]:
-        warnings.warn(
-            f"The inputs of {len(alike)} layers, such as {alike[0]}, varied in at most half of "
-            "their directions. That costs accuracy if real inputs vary more; "
-            "calibrate on more varied data.",
-            stacklevel=4,
-        )
-    elif len(batches) == 1:
-        warnings.warn(
-            "With a single row of data nothing can be held out, which costs accuracy; "
-            "cut it into several rows.",
+            "With a single row of data, or one batch that cannot be cut, nothing can be held out, "
+            "which costs accuracy; pass several rows or batches.",
             stacklevel=4,
         )

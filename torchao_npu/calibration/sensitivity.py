@@ -17,6 +17,7 @@ from ..progress import progress
 from .batches import Batch
 from .calls import Chain, Sample, capture, finish, first_tensor
 from .factorizations import damped_cholesky
+from .failures import is_out_of_memory
 from .source import Source
 from .statistics import token_weights
 from .workbench import Workbench, without_padding
@@ -35,6 +36,8 @@ def output_metrics(
     try:
         moments = _gradient_moments(source, chain, batches, device, seed)
     except (RuntimeError, AttributeError) as error:  # foreign code, which may not end in a tensor
+        if is_out_of_memory(error):
+            raise
         warnings.warn(
             f"No gradient of the model's output could be taken ({error}), so effort='best' "
             "counts all of a block's errors alike, which gains less.",

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from ..layers import Slot, is_layer
 from ..models.trace import run_batch
 from .batches import Batch
 from .calls import Arguments, Chain, capture, first_tensor, outline
+from .failures import is_out_of_memory
 
 
 class Group(NamedTuple):
@@ -45,7 +46,11 @@ class _Call(NamedTuple):
     follows: nn.Module | None  # the module whose untouched output is the first argument
 
 
-def find_structure(model: nn.Module, selected: list[Slot], batches: list[Batch]) -> Structure:
+def find_structure(
+    model: nn.Module, selected: list[Slot], sharers: dict[Slot, list[Slot]], batches: list[Batch]
+) -> Structure:
+    """`sharers` gives the other holders of a selected slot's weight, if it has any."""
+    selected = [slot for slot in selected if slot not in sharers]
     probe, watcher = batches[0].shortened(), _Watcher(model, selected)
     watcher.watch(probe)
     chains = [part for chain in watcher.chains(model) for part in _verified(watcher, chain, probe)]
@@ -71,6 +76,13 @@ def find_structure(model: nn.Module, selected: list[Slot], batches: list[Batch])
     chained = {block for chain in chains for block in chain.blocks}
     chains += [Chain([block], []) for block in groups if block not in chained]
     chains.sort(key=lambda chain: watcher.times.get(chain.blocks[0], -1))
+    # Last, since such a weight is fitted to the inputs of all its holders, wherever they are.
+    for slot, others in sharers.items():
+        if is_layer(slot.module) and slot.module not in groups:
+            groups[slot.module] = [Group((slot,), once=True)]
+            chains.append(Chain([slot.module], [], tuple(s.module for s in (slot, *others))))
+        else:
+            unreached.append(slot)
     return Structure(chains, groups, unreached)
 
 
@@ -115,6 +127,8 @@ class _Watcher:
             try:
                 run_batch(self.model, batch.inputs)
             except (TypeError, ValueError, RuntimeError, IndexError) as error:
+                if type(error).__module__ != "builtins" or is_out_of_memory(error):
+                    raise  # the batches are not to blame
                 raise ValueError(
                     f"The model does not run on these batches ({type(error).__name__}: {error})."
                 ) from error
@@ -131,7 +145,8 @@ class _Watcher:
             return
         starts = [0, *(index + 1 for index, link in enumerate(joined) if not link), len(blocks)]
         for start, stop in pairwise(starts):
-            yield Chain(blocks[start:stop], [call.outline for call in calls[start:stop]])
+            outlines = [call.outline for call in calls[start:stop]]
+            yield Chain(blocks[start:stop], outlines, has_side_effects=stop < len(blocks))
 
     def shared_inputs(self) -> list[list[Slot]]:
         shared: dict[Any, list[Slot]] = defaultdict(list)
@@ -141,9 +156,11 @@ class _Watcher:
 
 
 def _smallest_holder(model: nn.Module, slots: tuple[Slot, ...]) -> nn.Module:
-    layers = {slot.module for slot in slots}
-    callers = (m for m in model.modules() if not isinstance(m, nn.ModuleList | nn.ModuleDict))
-    return [module for module in callers if layers <= set(module.modules())][-1]
+    levels = zip(*(slot.path.split(".") for slot in slots), strict=False)
+    path = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    while path and isinstance(model.get_submodule(".".join(path)), nn.ModuleList | nn.ModuleDict):
+        path.pop()  # a container is never called
+    return model.get_submodule(".".join(path))
 
 
 def _verified(watcher: _Watcher, chain: Chain, probe: Batch) -> list[Chain]:
@@ -155,9 +172,17 @@ def _verified(watcher: _Watcher, chain: Chain, probe: Batch) -> list[Chain]:
             for block in chain.blocks
         ):
             return [chain]
-    except Exception:  # foreign code, which looks into what the blocks return
-        pass
-    return [Chain([block], [shape]) for block, shape in zip(*chain, strict=True)]
+    except Exception as error:  # foreign code, which looks into what the blocks return
+        if is_out_of_memory(error):
+            raise
+    return [
+        Chain(
+            [block],
+            [shape],
+            has_side_effects=chain.has_side_effects or block is not chain.blocks[-1],
+        )
+        for block, shape in zip(chain.blocks, chain.outlines, strict=True)
+    ]
 
 
 def _same_but_first(ours: Arguments, theirs: Arguments) -> bool:

@@ -49,7 +49,7 @@ class TrainableInput:
             self.changes["scale"] = _zeros(count, like=like)
         if self.start.shift is not None:
             self.changes["shift"] = _zeros(transform.width, like=like)
-        if recipe.clip and self.start.scheme.activation_bits == 4:
+        if len(recipe.clip_ratios) > 1 and self.start.scheme.activation_bits == 4:
             self.changes["clip"] = _zeros(like=like)
         for name in ("left", "right"):
             if (factor := getattr(transform, name)) is not None:

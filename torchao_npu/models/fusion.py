@@ -5,6 +5,7 @@ import warnings
 from torch import nn
 
 from ..nn.norm import FusedNorm
+from ..tables import printable
 from ..tensor import AffineQuantizedTensor
 from .sites import NormSite, find_norms
 from .trace import trace
@@ -17,7 +18,7 @@ def fuse_norms_(model: nn.Module) -> int:
     """
     count, why_none = fuse_where_possible_(model)
     if not count:
-        warnings.warn(f"No norm was fused: {why_none}.", stacklevel=2)
+        warnings.warn(f"No norm was fused: {printable(why_none)}.", stacklevel=2)
     return count
 
 

@@ -10,6 +10,7 @@ from torchao.quantization import FqnToConfig
 from ..config import BaseConfig, scheme_for
 from ..layers import Slot, is_layer, is_row_parallel
 from ..selection import Filter, chosen_configs
+from ..tables import printable
 
 _MAX_BLOCK_SIZE = 128
 
@@ -37,7 +38,7 @@ def config_for_shards(slot: Slot, config: BaseConfig, size: int) -> BaseConfig:
     length, what = slot.matrix.shape[axis], ("outputs", "inputs")[axis]
     if length % size:
         raise ValueError(
-            f"{slot.name} has {length} {what}, which {size} ranks cannot share evenly."
+            f"{printable(slot.name)} has {length} {what}, which {size} ranks cannot share evenly."
         )
     share = length // size
     if axis and config.rotation is not None:
@@ -48,7 +49,7 @@ def config_for_shards(slot: Slot, config: BaseConfig, size: int) -> BaseConfig:
     layout = scheme_for(config, slot.matrix.shape[1]).layout
     if share % (multiple := layout.cut_multiple(axis)):
         raise ValueError(
-            f"Each rank would get {share} {what} of {slot.name}, but {layout} can be cut only at "
-            f"multiples of {multiple}; use {layout.advice_for_cut(axis, share)}."
+            f"Each rank would get {share} {what} of {printable(slot.name)}, but {layout} "
+            f"can be cut only at multiples of {multiple}; use {layout.advice_for_cut(axis, share)}."
         )
     return config

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers import Slot, slots
+from ..tables import printable
 from ..tensor import AffineQuantizedTensor
 from ..transforms import signed_orthogonal
 from .links import find_links
@@ -35,7 +36,9 @@ def rotate_(model: nn.Module, batches: Iterable[Batch] | None = None, seed: int 
         for site in stream.norms:
             edits.fold_norm(site, rotation)
     except ValueError as error:
-        raise ValueError(f"Cannot rotate this model: {str(error).rstrip('.')}.") from None
+        raise ValueError(
+            f"Cannot rotate this model: {printable(str(error).rstrip('.'))}."
+        ) from None
     for key in stream.embeddings:
         edits.write(key, edits.read(key) @ rotation)
     for slot in stream.writers:

@@ -1,6 +1,6 @@
 """Runs a model on a few tokens and records every step, with norms and linear layers as units."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -89,6 +89,8 @@ def trace(model: nn.Module, example: Batch | None = None) -> Trace:
         try:
             with evaluating(model), torch.compiler.set_stance("force_eager"), recorder:
                 results = _tensors(run_batch(model, batch))
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
         except Exception as error:
             given = "a few guessed tokens" if example is None else "the example"
             raise ValueError(
@@ -114,11 +116,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     training = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), _without_rescaling(training):
             yield
     finally:
         for module, flag in training.items():
             module.training = flag
+
+
+@contextmanager
+def _without_rescaling(modules: Iterable[Any]) -> Iterator[None]:
+    """RWKV divides some weights on its first run, and a saved copy would divide them again."""
+    with ExitStack() as undo:
+        for module in modules:
+            if vars(module).get("layers_are_rescaled") is False:
+                undo.callback(setattr, module, "layers_are_rescaled", False)
+                undo.callback(setattr, module.config, "rescale_every", module.config.rescale_every)
+                module.config.rescale_every = 0  # the outputs are the same, short of overflow
+        yield
 
 
 def _guess_example(model: nn.Module) -> Tensor:
