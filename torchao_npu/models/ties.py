@@ -14,8 +14,14 @@ _SCALED_IF_TIED = ("switch_transformers", "udop")
 
 def must_untie(model: Any) -> bool:
     """Whether the flag would let a server, or `tie_weights()`, replace a head that differs."""
+    if not hasattr(model, "get_output_embeddings") or model.config.model_type in _SCALED_IF_TIED:
+        return False
+    if isinstance(getattr(model.get_output_embeddings(), "weight", None), AffineQuantizedTensor):
+        # Quantizing may have dropped the tie from this instance, but not from its class.
+        configs = model.config, model.config.get_text_config()
+        return any(getattr(config, "tie_word_embeddings", False) for config in configs)
     pair = _tied_pair(model)
-    return pair is not None and model.config.model_type not in _SCALED_IF_TIED and not _equal(*pair)
+    return pair is not None and not _equal(*pair)
 
 
 def settle_tie_(model: Any) -> None:
