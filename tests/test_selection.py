@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import CONFIGS, relative_error, tiny_model, token_ids
+from support import CONFIGS, TEXT, relative_error, tiny_model, tiny_tokenizer, token_ids
 from torch import nn
 from torchao.quantization import FqnToConfig, quantize_
 
 import torchao_npu as tn
+from torchao_npu.cli import main
 from torchao_npu.layers import Survey
 
 W8A8 = CONFIGS["w8a8"]
@@ -210,3 +211,31 @@ def test_quantizing_walks_the_model_once(monkeypatch):
     monkeypatch.setattr(Survey, "__init__", lambda *args: walks.append(1) or build(*args))
     quantized(tiny_model(num_hidden_layers=3))
     assert len(walks) == 1
+
+
+def test_a_quantized_head_is_not_tied_again_after_loading(tmp_path):
+    quantize_(model := tiny_model(tie_word_embeddings=True), W8A8)
+    tn.save_pretrained(model, tmp_path / "out")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    loaded.tie_weights()
+    assert torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+
+
+@pytest.mark.parametrize("build", [rwkv, mamba])
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_the_streaming_command_serves_weights_that_are_used_directly(tmp_path, build, calibrated):
+    exact, inputs = build()
+    exact.save_pretrained(tmp_path / "float")
+    tiny_tokenizer().save_pretrained(tmp_path / "float")
+    (tmp_path / "text.txt").write_text(TEXT * 2)
+    options = ["--scheme", "w8a8", *["--calibration", str(tmp_path / "text.txt")] * calibrated]
+    assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "out"), *options]) == 0
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert relative_error(loaded(**inputs).logits, exact(**inputs).logits) < 0.08
+
+
+def test_a_qqq_folder_opens_whichever_layers_its_writer_chose(tmp_path, monkeypatch):
+    model = quantized(tiny_model(), tn.MarlinQQQConfig(rotation=None))
+    tn.export_qqq(model, tmp_path / "out")
+    monkeypatch.setattr(Survey, "selects", lambda _, slot: "mlp" not in slot.path)
+    assert floats(tn.load_qqq(tmp_path / "out")) == {"lm_head": "output head"}

@@ -1,12 +1,14 @@
 """The model that is being calibrated, whose float weights may have to be read from disk."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..layers import slots
+from ..layers import direct_uses, slots
 
 
 def _nothing(module: nn.Module) -> None:
@@ -32,14 +34,24 @@ class Source(NamedTuple):
     def paging(self) -> Iterator[None]:
         """Lets the whole model run, with each weight in memory only while it is used."""
 
-        def load(module: nn.Module, *_: Any) -> None:
-            self.load(module)
+        users: Counter[nn.Module] = Counter()  # of each layer, among the calls under way
 
-        def release(module: nn.Module, *_: Any) -> None:
-            self.release(module)
+        def load(layer: nn.Module, *_: Any) -> None:
+            users[layer] += 1
+            self.load(layer)
 
+        def release(layer: nn.Module, *_: Any) -> None:
+            users[layer] -= 1
+            if users[layer] <= 0:
+                self.release(layer)
+
+        absent = {slot.module for slot in slots(self.model) if slot.weight.is_meta}
+        pairs = {(layer, layer) for layer in absent}
+        # Mamba, for one, multiplies by a layer's weight and never calls the layer.
+        pairs |= {(use.owner, use.layer) for use in direct_uses(self.model) if use.layer in absent}
         with ExitStack() as stack:
-            for module in {slot.module for slot in slots(self.model) if slot.weight.is_meta}:
-                stack.enter_context(module.register_forward_pre_hook(load, prepend=True))
-                stack.enter_context(module.register_forward_hook(release, always_call=True))
+            for caller, layer in pairs:
+                before, after = partial(load, layer), partial(release, layer)
+                stack.enter_context(caller.register_forward_pre_hook(before, prepend=True))
+                stack.enter_context(caller.register_forward_hook(after, always_call=True))
             yield

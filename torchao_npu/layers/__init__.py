@@ -2,12 +2,14 @@
 
 from .roles import is_head, is_router
 from .survey import Survey, current_survey, skip_head, surveying
+from .uses import direct_uses
 from .weights import Slot, is_layer, is_row_parallel, is_transposed, memory_of, slots, weight_names
 
 __all__ = [
     "Slot",
     "Survey",
     "current_survey",
+    "direct_uses",
     "is_head",
     "is_layer",
     "is_router",

@@ -3,14 +3,14 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 
 from torch import nn
 
 from .roles import gated_projections_of, heads_of, is_head, is_router, routers_of
-from .uses import float_uses
+from .uses import direct_uses
 from .weights import Slot, memory_of, weight_names
 
 _ADAPTERS = {"lora_A", "lora_B"}
@@ -59,13 +59,11 @@ class Survey:
     @cached_property
     def needing_floats(self) -> dict[nn.Module, str]:
         """The layers with whose quantized weight the model would not run, and why."""
-        reasons: dict[nn.Module, str] = {}
-        for owner in self.paths:
-            for path, use in float_uses(type(owner)).items():  # type: ignore[arg-type]
-                with suppress(AttributeError):  # a layer that only other configurations have
-                    if isinstance(layer := owner.get_submodule(path), nn.Linear):
-                        reasons[layer] = f"{type(owner).__name__} uses its weight directly: {use}"
-        return reasons
+        return {
+            layer: f"{type(owner).__name__} uses its weight directly: {operation}"
+            for owner, layer, operation in direct_uses(self.model)
+            if operation is not None
+        }
 
     @cached_property
     def _heads(self) -> set[nn.Module]:

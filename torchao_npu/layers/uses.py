@@ -1,7 +1,7 @@
-"""Finding the weights that a module computes with itself, in ways that need floats.
+"""Finding the weights that a module computes with itself, without calling their layers.
 
 `quantize_` has no input to run the model on, so this reads the source of `forward` and of the
-methods that it calls. It reports only what a quantized weight is sure to refuse.
+methods that it calls. A use needs floats only if a quantized weight is sure to refuse it.
 """
 
 import ast
@@ -10,9 +10,9 @@ import re
 import textwrap
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 _TRANSPOSES = {"T", "mT", "t", "transpose"}
 _CONVERSIONS = {
@@ -28,20 +28,35 @@ _FLOAT_FUNCTION = re.compile(
 )
 
 
-@lru_cache(maxsize=1024)
-def float_uses(kind: type) -> dict[str, str]:
-    """What modules of this class do to a `weight` that needs floats, by the path to its layer.
+class DirectUse(NamedTuple):
+    owner: nn.Module  # whose code names the weight
+    layer: nn.Linear
+    float_operation: str | None  # what the owner does with it that needs floats, if anything
 
-    The path is empty for the module's own weight, which is taken to be (out, in).
-    """
-    uses: dict[str, str] = {}
+
+def direct_uses(model: nn.Module) -> Iterator[DirectUse]:
+    for owner in model.modules():
+        for path, operation in _uses_by(type(owner)).items():  # type: ignore[arg-type]
+            try:
+                layer = owner.get_submodule(path)
+            except AttributeError:  # a layer that only other configurations have
+                continue
+            if isinstance(layer, nn.Linear):
+                yield DirectUse(owner, layer, operation)
+
+
+@lru_cache(maxsize=1024)
+def _uses_by(kind: type) -> dict[str, str | None]:
+    """By the path from a module of this class to the weight's layer, which may be empty."""
+    uses: dict[str, str | None] = {}
     for tree in _forward_code(kind):
         parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         for node in parents:
             if isinstance(node, ast.Attribute) and node.attr == "weight":
-                root, _, path = ast.unparse(node.value).partition(".")
-                if root == "self" and (use := _float_use(node, parents)):
-                    uses.setdefault(path.replace("[", ".").replace("]", ""), use)
+                dotted = ast.unparse(node.value).replace("[", ".").replace("]", "")
+                root, _, path = dotted.partition(".")
+                if root == "self":
+                    uses[path] = uses.get(path) or _float_use(node, parents)
     return uses
 
 
