@@ -70,8 +70,15 @@ def streamed(folder, dtype=None):
     return source.model
 
 
+def on_load(folder, dtype="auto"):
+    options = tn.quantization_config(folder, CONFIGS["w8a8"])
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=options, dtype=dtype)
+
+
 def readers(kind):
-    return (load_model, streamed) if kind == "float" else (load_model,)
+    """Every way to open a folder of this kind."""
+    more = {"float": [streamed, on_load], "saved": [AutoModelForCausalLM.from_pretrained]}
+    return [load_model, *more.get(kind, [])]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,14 +95,29 @@ def test_a_tensor_that_an_edited_config_has_no_place_for_is_named(copy_of, kind,
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_tensors_that_the_class_lacks_are_carried_and_old_constants_are_not(copy_of, kind):
-    wanted = load_model(folder := copy_of(kind))(IDS).logits
+    folder = copy_of(kind)
+    wanted = {read: read(folder)(IDS).logits for read in readers(kind)}
     block = ["model.layers.2.eh_proj.weight", "model.layers.2.mlp.up_proj.weight"]
     extras = [*block, "model.mtp_layers.0.norm.weight", "mtp.fc.weight", "v_head.summary.bias"]
     constant = "model.layers.0.self_attn.rotary_emb.inv_freq"
     edit_tensors(folder, lambda t: t.update({name: torch.ones(2) for name in [*extras, constant]}))
     for read in readers(kind):
-        assert torch.equal((model := read(folder))(IDS).logits, wanted)
+        model = read(folder)
+        assert torch.equal(model(IDS).logits, wanted[read])
         assert carried_tensors(model, folder) == extras
+
+
+def test_a_caller_may_still_ask_for_fewer_blocks(originals):
+    model = AutoModelForCausalLM.from_pretrained(originals / "saved", num_hidden_layers=1)
+    assert len(model.model.layers) == 1 and model(IDS).logits.isfinite().all()
+
+
+def test_a_config_may_name_the_weight_file(copy_of):
+    wanted = load_model(folder := copy_of("float"))(IDS).logits
+    (folder / "model.safetensors").rename(folder / "final.safetensors")
+    edit_config(folder, transformers_weights="final.safetensors")
+    for read in (load_model, streamed):
+        assert torch.equal(read(folder)(IDS).logits, wanted)
 
 
 @pytest.mark.parametrize("name", ["model.extra.weight", "lm_head.bias", f"{LAYER}.weight_scale"])
@@ -129,8 +151,7 @@ def test_a_pretraining_checkpoint_with_old_names_streams_as_transformers_loads_i
 @pytest.mark.parametrize("name", ["model.norm.weight", "model.embed_tokens.weight"])
 def test_a_value_that_is_not_finite_is_named(copy_of, kind, value, name):
     edit_tensors(folder := copy_of(kind), lambda t: t[name].view(-1)[77].fill_(value))
-    plain = [AutoModelForCausalLM.from_pretrained] if kind == "saved" else []
-    for read in (*readers(kind), *plain):
+    for read in readers(kind):
         with pytest.raises(ValueError, match=f"{name}.*NaN or infinite"):
             read(folder)
 
@@ -163,8 +184,7 @@ def test_a_value_too_large_for_the_dtype_is_told_from_damage(tmp_path):
 )
 def test_one_negative_scale_is_named(copy_of, kind, part):
     edit_tensors(folder := copy_of(kind), lambda t: t[f"{LAYER}.{part}"].view(-1)[5].neg_())
-    plain = [AutoModelForCausalLM.from_pretrained] if kind == "saved" else []
-    for read in (load_model, *plain):
+    for read in readers(kind):
         with pytest.raises(ValueError, match=f"{LAYER}.*negative"):
             read(folder)
 
@@ -173,13 +193,7 @@ def test_one_negative_scale_is_named(copy_of, kind, part):
 def test_integers_in_the_place_of_a_float_weight_are_named(copy_of, kind):
     name = f"{LAYER}.weight" if kind == "float" else "lm_head.weight"
     edit_tensors(folder := copy_of(kind), lambda t: t.update({name: (99 * t[name]).char()}))
-
-    def on_load(folder):
-        options = tn.quantization_config(folder, CONFIGS["w8a8"])
-        AutoModelForCausalLM.from_pretrained(folder, quantization_config=options)
-
-    plain = {"float": [on_load], "saved": [AutoModelForCausalLM.from_pretrained]}.get(kind, [])
-    for read in (*readers(kind), *plain):
+    for read in readers(kind):
         with pytest.raises(ValueError, match=f"{name}.*(integers|int8)"):
             read(folder)
 
@@ -217,7 +231,7 @@ def test_pickled_weights_are_read_like_safetensors(tmp_path, sharded):
     if sharded:
         index = {"metadata": {}, "weight_map": files}
         (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
-    for read in readers("float"):
+    for read in (load_model, streamed):
         assert torch.equal((loaded := read(tmp_path))(IDS).logits, model(IDS).logits)
         assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
@@ -229,7 +243,7 @@ def test_a_pickle_with_more_than_tensors_is_not_run(copy_of):
 
     (folder := copy_of("float")).joinpath("model.safetensors").unlink()
     torch.save({"weight": Touches()}, folder / "pytorch_model.bin")
-    for read in readers("float"):
+    for read in (load_model, streamed):
         with pytest.raises(ValueError, match=r"pytorch_model\.bin"):
             read(folder)
     assert not (folder / "ran").exists()

@@ -167,6 +167,24 @@ def test_another_methods_folder_gets_one_sentence(tmp_path, capsys, options):
         tn.quantization_config(tmp_path, CONFIGS["w4a4"])
 
 
+def test_an_mxfp4_folder_is_read_in_float(tmp_path):
+    model = tiny_model("gpt_oss", num_local_experts=4, dtype=torch.bfloat16)
+    model.save_pretrained(tmp_path)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        groups = (experts, outputs, inputs // 32)
+        # Each byte is two codes for 1.5, and each scale is 2 ** -6.
+        tensors[f"{name}_blocks"] = torch.full((*groups, 16), 0x33, dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full(groups, 121, dtype=torch.uint8)
+    path.unlink()
+    save_file(tensors, path, {"format": "pt"})
+    set_quantization(tmp_path, {"quant_method": "mxfp4"})
+    assert cli.main(["quantize", str(tmp_path), f"{tmp_path}-out", "--scheme=w8a8"]) == 0
+    weight = load_model(Path(f"{tmp_path}-out")).model.layers[0].mlp.experts.down_proj
+    assert weight.dequantize().unique().tolist() == [1.5 / 64]
+
+
 def test_another_torchao_folder_runs_but_is_not_quantized(float_folder, tmp_path, capsys):
     options = TorchAoConfig(Int8WeightOnlyConfig(version=2))
     theirs = AutoModelForCausalLM.from_pretrained(float_folder, quantization_config=options)

@@ -152,6 +152,7 @@ def test_an_empty_or_absurd_option_is_named(root, refusal, option):
     assert option.partition("=")[0] in refusal("quantize", "float", "out", option)
 
 
-def test_an_empty_model_name_is_not_the_current_folder(root, refusal, monkeypatch):
+def test_an_empty_name_is_not_the_current_folder(root, refusal, monkeypatch):
     monkeypatch.chdir(root / "float")
     assert "is empty" in refusal("inspect", "")
+    assert "OUT" in refusal("quantize", "../saved", "", "--overwrite")

@@ -25,9 +25,12 @@ from ..layers import Slot, skip_head, slots, surveying
 from ..quantize import install_weight
 from ..tensor import AffineQuantizedTensor
 from ..tensor.registries import weight_from_safetensors
+from .configs import load_config
 from .empty import loading_dtypes
+from .loading import open_empty
 from .renaming import Renamer
 from .shards import Shards
+from .unplaced import check_placed, stray_tensors, whole_name
 from .values import check_kinds, check_values
 
 
@@ -45,14 +48,30 @@ class _Quantizer(TorchAoHfQuantizer):
     """Knows by their keys which weights of the model that is being loaded are quantized."""
 
     _keys: frozenset[str] = frozenset()
+    _pending: tuple[Any, list[Path]] | None = (
+        None  # the model and its files, until they are checked
+    )
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._keys
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         super()._process_model_before_weight_loading(model, **kwargs)
-        shards = Shards([Path(file) for file in kwargs.get("checkpoint_files") or ()])
-        check_kinds(shards, Renamer(model).keys(shards.files), model)
+        self._pending = model, [Path(file) for file in kwargs.get("checkpoint_files") or ()]
+
+    def update_weight_conversions(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """The first point at which it is known where each stored tensor will go."""
+        conversions = super().update_weight_conversions(*args, **kwargs)
+        pending, self._pending = self._pending, None
+        if pending is not None:  # it is asked again for an adapter
+            model, files = pending
+            renamer = Renamer(model, conversions)
+            _check_files(model, files, renamer)
+            self._prepare(renamer, conversions)
+        return conversions
+
+    def _prepare(self, renamer: Renamer, conversions: list[Any]) -> None:
+        """For what a subclass can do only once the conversions are known."""
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         for key, tensor in model.state_dict(keep_vars=True).items():
@@ -109,24 +128,17 @@ class _Quantize(TorchAoQuantize):
 class SavedQuantizer(_Quantizer):
     """For a folder that `save_pretrained` wrote."""
 
-    _model: Any = None  # only until its conversions are known
-
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         super()._process_model_before_weight_loading(model, **kwargs)
-        self._model, self.dtypes, self.faults = model, loading_dtypes(model), list[ValueError]()
+        self.dtypes, self.faults = loading_dtypes(model), list[ValueError]()
 
-    def update_weight_conversions(self, *args: Any, **kwargs: Any) -> list[Any]:
-        conversions = super().update_weight_conversions(*args, **kwargs)
-        model, self._model = self._model, None
-        if model is None:  # asked again, as for an adapter
-            return conversions
-        self.entries = self._entries_by_key(Renamer(model, conversions))
+    def _prepare(self, renamer: Renamer, conversions: list[Any]) -> None:
+        self.entries = self._entries_by_key(renamer)
         self._keys = frozenset(self.entries)
         for converter in conversions:
             for index, operation in enumerate(getattr(converter, "operations", ())):
                 if isinstance(operation, TorchAoDeserialize):
                     converter.operations[index] = _Deserialize(self)
-        return conversions
 
     def _entries_by_key(self, renamer: Renamer) -> dict[str, dict[str, Any]]:
         """What the files' metadata says of each quantized weight."""
@@ -188,6 +200,20 @@ class _Deserialize(ConversionOps):
             )
         dtype = self.hf_quantizer.dtypes[key]
         return weight.to(dtype) if dtype in FLOAT_DTYPES else weight
+
+
+def _check_files(model: Any, files: list[Path], renamer: Renamer) -> None:
+    shards = Shards(files)
+    whole = [name for name in shards.files if name == whole_name(name)]
+    check_kinds(shards, renamer.keys(whole), model)
+    if strays := stray_tensors(model, shards.files, renamer):
+        # The caller may want a part of the model. A config.json that describes a part is a fault.
+        folder = files[0].parent
+        try:
+            described = open_empty(folder, load_config(folder))
+        except (OSError, ValueError):  # the caller brought the config, or the model's code
+            return
+        check_placed(described, strays, folder)
 
 
 def _is_plain(tensor: object) -> bool:

@@ -68,7 +68,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _weight_paths(folder: Path, stem: str | None) -> list[Path]:
-    names = _WEIGHT_FILES if stem is None else (f"{stem}.safetensors",)
+    names: tuple[str, ...] = _WEIGHT_FILES if stem is None else (f"{stem}.safetensors",)
+    if stem is None and (folder / "config.json").is_file():
+        named = read_json(folder / "config.json").get("transformers_weights")
+        if isinstance(named, str) and Path(named).name == named:
+            names = (named.removesuffix(".index.json"),)
     return next(filter(None, (_shard_paths(folder, name) for name in names)), [])
 
 

@@ -48,8 +48,14 @@ def spare_tensors(model: Any, names: Iterable[str]) -> set[str]:
     return {name for name, fate in fates.items() if fate in (_Fate.CARRIED, _Fate.RECOMPUTED)}
 
 
+def stray_tensors(model: Any, names: Iterable[str], renamer: Renamer | None = None) -> list[str]:
+    """Those of the stored `names` that are neither loaded nor spare."""
+    fates = _fates(model, names, renamer)
+    return sorted(name for name, fate in fates.items() if fate is _Fate.REFUSED)
+
+
 def check_placed(model: Any, names: Iterable[str], folder: Path) -> None:
-    if strays := sorted(n for n, fate in _fates(model, names).items() if fate is _Fate.REFUSED):
+    if strays := stray_tensors(model, names):
         raise ValueError(
             f"{folder} holds {whole_name(strays[0])}, for which its config.json has no place; "
             "restore the config.json that was saved with these weights."
@@ -61,8 +67,8 @@ def whole_name(name: str) -> str:
     return _QUANTIZED_PART.sub(r"\1", name)
 
 
-def _fates(model: Any, names: Iterable[str]) -> dict[str, _Fate]:
-    key_of, state = Renamer(model).key, model.state_dict(keep_vars=True)
+def _fates(model: Any, names: Iterable[str], renamer: Renamer | None = None) -> dict[str, _Fate]:
+    key_of, state = (renamer or Renamer(model)).key, model.state_dict(keep_vars=True)
     keys = {name: key_of(whole_name(name)) for name in names}
     prefix = f"{model.base_model_prefix}."
     modules = {path.removeprefix(prefix) for path, _ in model.named_modules(remove_duplicate=False)}

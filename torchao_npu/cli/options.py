@@ -35,8 +35,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, dtype_default: str) -> 
 
 
 def add_output_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("out", metavar="OUT", type=_output, help="the folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace the model in OUT")
+
+
+def _output(text: str) -> Path:
+    if not text:  # Path would take it for the current folder
+        raise argparse.ArgumentTypeError("expected a folder's name, but it is empty")
+    return Path(text)
 
 
 def add_parallel_size(add_argument: Callable[..., Any]) -> None:
