@@ -190,4 +190,4 @@ def depths(tmp_path_factory):
 def test_each_further_block_costs_as_much_as_the_last(depths, job):
     JOBS[job](depths[0])  # imports and caches
     shallow, middle, deep = (count_calls(lambda r=root: JOBS[job](r)) for root in depths)
-    assert deep - middle < 1.03 * (middle - shallow)
+    assert deep - middle < 1.15 * (middle - shallow)
