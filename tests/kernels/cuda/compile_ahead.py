@@ -5,44 +5,65 @@ python compile_ahead.py 90
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from torchao_npu.config import SCHEMES, scheme_for
 from torchao_npu.kernels import Norm, PackedWeight, TokenRule
-from torchao_npu.kernels.cuda import operators
-from torchao_npu.layouts import LAYOUTS
+from torchao_npu.kernels.cuda import launching, multiplier, operators, quantizer
 
 POINTERS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "int32": "i32", "int8": "i8"}
-compiled = {}
+PROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
-def compile_instead(kernel, grid, *arguments, **options):
-    signature, constants, aligned = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-        name = parameter.name
-        if parameter.is_constexpr or value is None:
-            signature[name], constants[name] = "constexpr", value
-            continue
-        if isinstance(value, torch.Tensor):
-            signature[name] = "*" + POINTERS[str(value.dtype).removeprefix("torch.")]
-        else:
-            signature[name] = "fp32" if isinstance(value, float) else "i32"
-        whole = isinstance(value, int) and value % 16 == 0 and not parameter.do_not_specialize
-        if whole or isinstance(value, torch.Tensor):
-            aligned[index,] = [["tt.divisibility", 16]]
-    key = repr((kernel.__name__, signature, constants, aligned, options))
-    if key not in compiled:
-        target = GPUTarget("cuda", int(sys.argv[1]), 32)
-        source = ASTSource(kernel, signature, constants, aligned)
-        binary = triton.compile(source, target, options | {"enable_fp_fusion": False})
-        compiled[key] = {
-            "name": kernel.__name__,
+class Compiler:
+    """Takes the place of `launch`, and describes each variant once."""
+
+    def __init__(self, capability):
+        self.card, self.variants = launching.Card(capability, PROCESSORS[capability]), {}
+        for module in (quantizer, multiplier):
+            module.launch, module.card_of = self, lambda device: self.card
+
+    def __call__(self, kernel, grid, arguments, constants, options):
+        values = (*arguments, *constants, self.card.overlaps)
+        signature, fixed, aligned = {}, {}, {}
+        for index, (parameter, value) in enumerate(zip(kernel.params, values, strict=True)):
+            name = parameter.name
+            if parameter.is_constexpr or value is None:
+                signature[name], fixed[name] = "constexpr", value
+            elif isinstance(value, torch.Tensor):
+                signature[name] = "*" + POINTERS[str(value.dtype).removeprefix("torch.")]
+                aligned[index,] = [["tt.divisibility", 16]]
+            else:
+                assert isinstance(value, float) or parameter.do_not_specialize, name
+                signature[name] = "fp32" if isinstance(value, float) else "i32"
+        key = repr((kernel.__name__, signature, fixed, options))
+        if key not in self.variants:
+            binary = triton.compile(
+                ASTSource(kernel, signature, fixed, aligned),
+                GPUTarget("cuda", self.card.capability, 32),
+                launching.compiler_options(options, self.card),
+            )
+            self.variants[key] = {"name": kernel.__name__, "constants": constants}
+            self.variants[key]["reads_float32"] = arguments[0].dtype == torch.float32
+            self.variants[key] |= self.describe(binary)
+
+    def describe(self, binary):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(binary.asm["cubin"])
+            usage = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
+        return {
             "shared": binary.metadata.shared,
-            "int8_tensor_cores": bool(re.search(r"mma.*\.s8\.s8", binary.asm["ptx"])),
+            "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+            "int8_tensor_cores": bool(re.search(r"mma.*(\.s8\.s8|kind::i8)", binary.asm["ptx"])),
         }
 
 
@@ -50,21 +71,42 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-operators._launch = compile_instead
-for name, layout in LAYOUTS.items():
-    stored = {k: empty(*s, dtype=d) for k, (s, d) in layout.signatures(4096, 4096).items()}
-    weight = PackedWeight(name, 4096, 4096, **stored, bias_correction=empty(4096))
-    for count in (1, 2, 16, 17, 64, 128, 129, 4096):
-        codes = empty(count, 4096, dtype=torch.int8)
-        operators.matmul(codes, empty(count), 8, weight, None, torch.bfloat16)
-for rows, columns, bits in ((64, 64, 4), (112, 128, 8), (1, 4096, 8)):
-    width = rows * columns
-    factors = (
-        (empty(rows, rows), empty(columns, columns))
-        if rows > 1
-        else (None, None, empty(1), empty(1))
+def layer(name, n, k, calibrated=False):
+    """The rule and weight of an (n, k) layer, without values."""
+    scheme = scheme_for(SCHEMES[name](), k)
+    rows, columns, factors = 1, k, (None, None)
+    if scheme.transform:
+        rows, columns = scheme.transform.rows, scheme.transform.columns
+        factors = empty(rows, rows), empty(columns, columns)
+    vectors = (empty(k), empty(k)) if calibrated else (None, None)
+    rule = TokenRule(
+        k, rows, columns, scheme.activation_bits, scheme.clip_ratio, *vectors, *factors
     )
-    rule = TokenRule(width, rows, columns, bits, 1.0, empty(width), empty(width), *factors)
-    for norm in (None, Norm(empty(width), empty(width), 1e-5)):
-        operators.quantize(empty(3, width, dtype=torch.bfloat16), rule, norm)
-print(json.dumps(list(compiled.values())))
+    shapes = scheme.layout.signatures(n, rows * columns)
+    stored = {field: empty(*shape, dtype=dtype) for field, (shape, dtype) in shapes.items()}
+    return rule, PackedWeight(scheme.layout.name, n, rows * columns, **stored)
+
+
+def run_layer(rule, weight, count, dtype=torch.bfloat16, fused=False):
+    x = empty(count, rule.width, dtype=dtype)
+    if fused:
+        tokens = operators.quantize(x, rule, Norm(empty(rule.width), None, 1e-5))
+        operators.matmul(*tokens, rule.bits, weight, None, dtype)
+    else:
+        operators.linear(x, rule, weight, None)
+
+
+if __name__ == "__main__":
+    compiler = Compiler(int(sys.argv[1]))
+    for name in ("w4a8", "w8a8", "qqq", "qqq-g128"):
+        for count in (1, 2, 16, 17, 32, 64, 128, 129, 256, 512, 4096):
+            run_layer(*layer(name, 4096, 4096), count)
+    run_layer(*layer("w4a4", 4096, 4096, calibrated=True), 1, fused=True)
+    # The inputs of down_proj in Llama-3-8B, Qwen2.5-7B and Llama-3-70B, and a 70B's hidden size.
+    for width in (14336, 18944, 28672, 8192):
+        rule, _ = layer("w4a8", 4096, width, calibrated=True)
+        for dtype in (torch.bfloat16, torch.float32):
+            quantizer.Quantizer(rule, torch.device("meta"))(
+                empty(3, width, dtype=dtype), None, True
+            )
+    print(json.dumps(list(compiler.variants.values())))

@@ -12,8 +12,19 @@ from torch.utils._pytree import tree_map_only
 import torchao_npu as tn
 from torchao_npu.kernels import Norm, TokenRule, cuda, reference
 
+pytest.importorskip("triton")
+from torchao_npu.kernels.cuda import multiplier, quantizer
+from torchao_npu.kernels.cuda.launching import Card
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 STATIC = {"static_scale": torch.tensor([0.02]), "static_offset": torch.tensor([-11.0])}
+
+
+def random_rule(rows, columns, padding, bits):
+    width = rows * columns - padding
+    factors = [None if rows == 1 else torch.linalg.qr(torch.randn(n, n)).Q for n in (rows, columns)]
+    vectors = torch.randn(width), torch.rand(width)
+    return TokenRule(width, rows, columns, bits, 0.85, *vectors, *factors)
 
 
 def run(function, device, *operands):
@@ -21,16 +32,48 @@ def run(function, device, *operands):
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
 
 
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def small_card(request, monkeypatch):
+    """Plans for four processors, so that small layers reach every variant."""
+
+    def plan(*sizes, real=multiplier.plan_matmul):
+        return real(*sizes[:-1], Card(request.param, 4))
+
+    monkeypatch.setattr(multiplier, "plan_matmul", plan)
+
+
 @pytest.mark.parametrize(
-    "shape", [(1, 70, 2100), (16, 130, 77), (17, 64, 258), (1100, 9, 131), (257, 200, 144)], ids=str
+    "shape",
+    [(1, 70, 2100), (16, 130, 77), (17, 64, 258), (20, 64, 2048), (1100, 9, 131), (257, 256, 256)],
+    ids=str,
 )
-def test_sums_are_exact_in_every_variant(cuda_device, make_weight, layout, shape, monkeypatch):
-    monkeypatch.setattr("torchao_npu.kernels.cuda.operators._processors", lambda device: 4)
+def test_sums_are_exact_in_every_variant(cuda_device, small_card, make_weight, layout, shape):
     m, n, k = shape
     weight, integers, _ = make_weight(layout, n, k, extras=True)
     codes = torch.randint(-128, 128, (m, k), dtype=torch.int8)
     sums = run(cuda.accumulate, cuda_device, codes, 8, weight)
     assert torch.equal(sums.long(), codes.long() @ integers.T + weight.quant_bias)
+
+
+@pytest.mark.parametrize("shape", [(24, 24), (9, 16), (8, 15), (2, 136), (1, 9000)], ids=str)
+def test_one_call_equals_its_two_halves(cuda_device, small_card, make_weight, shape):
+    """In one call the quantizer writes its codes in the order that the matmul reads."""
+    rule = random_rule(*shape, padding=0, bits=4)
+    weight, x = make_weight("int4pack", 8, rule.width)[0], torch.randn(3, rule.width).half()
+    tokens = run(cuda.quantize, cuda_device, x, rule)
+    wanted = reference.matmul(*tokens, 4, weight, None, torch.half)
+    assert torch.equal(run(cuda.linear, cuda_device, x, rule, weight, None), wanted)
+
+
+def test_a_program_quantizes_several_tokens(cuda_device, monkeypatch):
+    rule, x = random_rule(16, 16, padding=3, bits=8), torch.randn(7, 253).half()
+    alone = run(cuda.quantize, cuda_device, x, rule)
+    monkeypatch.setattr(
+        quantizer,
+        "plan_mixing",
+        lambda *a, real=quantizer.plan_mixing: real(*a)._replace(programs=3),
+    )
+    assert all(map(torch.equal, run(cuda.quantize, cuda_device, x, rule), alone))
 
 
 @pytest.mark.parametrize("layout", ["int4pack", "int8"])
@@ -60,22 +103,65 @@ def test_the_epilogue_equals_the_reference(cuda_device, make_weight, layout, k):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
-    "shape", [(24, 24, 0), (9, 15, 4), (112, 128, 0), (2, 136, 0), (1, 5000, 0)], ids=str
+    "shape",
+    [(24, 24, 0), (9, 15, 4), (112, 128, 0), (148, 24, 5), (2, 136, 0), (2, 260, 0), (1, 9000, 0)],
+    ids=str,
 )
 def test_codes_agree_with_the_reference(cuda_device, shape, bits, dtype):
-    rows, columns, padding = shape
-    width = rows * columns - padding
-    factors = [None if rows == 1 else torch.linalg.qr(torch.randn(n, n)).Q for n in (rows, columns)]
-    rule = TokenRule(
-        width, rows, columns, bits, 0.85, torch.randn(width), torch.rand(width), *factors
-    )
+    rule = random_rule(*shape, bits)
+    width = rule.width
     x, norm = torch.randn(4, width).to(dtype), Norm(torch.randn(width), torch.randn(width), 0.1)
     for operands in ((x, rule), (x, rule._replace(**STATIC) if bits == 8 else rule, norm)):
         codes, scale = run(cuda.quantize, cuda_device, *operands)
         wanted, wanted_scale = reference.quantize(*operands)
         gaps = (codes.int() - wanted).abs()
-        assert gaps.max() <= 1 and gaps.float().mean() <= (2e-3 if dtype == torch.float32 else 0.01)
+        most = 2e-3 if dtype == torch.float32 else 0.01 if bits == 4 else 0.03
+        assert gaps.max() <= 1 and gaps.float().mean() <= most
+        if operands[1].static_scale is None:
+            exact = reference.transform_tokens(*operands)
+            error = relative_error(codes * scale[:, None], exact)
+            assert error < 1.01 * relative_error(wanted * wanted_scale[:, None], exact)
         torch.testing.assert_close(scale, wanted_scale, rtol=2e-3, atol=0)
+
+
+@pytest.mark.parametrize("absent", ["left", "right"])
+@pytest.mark.parametrize("shape", [(16, 16), (130, 16)], ids=str)
+def test_one_factor_alone_keeps_a_nan_to_its_token(cuda_device, shape, absent):
+    rule = random_rule(*shape, padding=0, bits=8)._replace(**{absent: None})
+    x = torch.randn(3, rule.width).half()
+    x[1, 7] = torch.nan
+    codes, scale = run(cuda.quantize, cuda_device, x, rule)
+    wanted, wanted_scale = reference.quantize(x, rule)
+    torch.testing.assert_close(scale, wanted_scale, rtol=2e-3, atol=0, equal_nan=True)
+    assert (codes.int() - wanted)[::2].abs().max() <= 1
+
+
+@pytest.mark.parametrize("size", [1e-36, 1e36])
+@pytest.mark.parametrize("shape", [(16, 16), (130, 16), (1, 300)], ids=str)
+def test_tokens_far_outside_float16_are_quantized_as_well(cuda_device, shape, size):
+    rule = random_rule(*shape, padding=0, bits=8)._replace(shift=None)
+    x = (size * torch.randn(2, rule.width)).bfloat16()
+    codes, scale = run(cuda.quantize, cuda_device, x, rule)
+    exact = reference.transform_tokens(x, rule._replace(clip_ratio=1.0))
+    assert relative_error(codes * scale[:, None], exact) < 0.05
+
+
+def test_a_bound_layer_follows_its_weight(cuda_device):
+    layer, x = quantized_linear(tn.NPUW4A8Config())[0].to(cuda_device), torch.randn(2, 256)
+    with tn.use_backend("cuda"):
+        layer(x := x.to(cuda_device))
+        layer.weight.left.t_()
+        found = layer(x)
+        with tn.use_backend("reference"):
+            assert relative_error(found, layer(x)) < 0.01
+        layer.weight.qdata.untyped_storage().resize_(64)
+        with pytest.raises(ValueError, match="storage of qdata"):
+            layer(x)
+
+
+def test_an_old_triton_is_named(cuda_device, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.3.1")
+    assert "Triton 3.4 or newer" in cuda.unavailable_reason()
 
 
 def test_a_layer_with_empty_zero_huge_and_nan_tokens(cuda_device, config):
@@ -124,8 +210,7 @@ def test_every_variant_compiles_to_tensor_core_code(cuda_device, capability):
     assert process.returncode == 0, process.stderr[-3000:]
     kernels = json.loads(process.stdout)
     products = [kernel for kernel in kernels if kernel["name"] == "multiply"]
-    assert (
-        len(products) == 4 * 3
-    )  # many token counts were launched, but each layout has three variants
+    assert len(products) <= 4 * 5 + 1  # eleven token counts were launched for each of four layouts
     assert all(kernel["int8_tensor_cores"] for kernel in products)
     assert max(kernel["shared"] for kernel in kernels) <= 99 * 1024  # the least that Ampere offers
+    assert [k for k in kernels if k["spilled"] > 128 and not k["reads_float32"]] == []

@@ -7,56 +7,96 @@ sums is (rows, tokens).
 import triton
 import triton.language as tl
 
-from .tokens import round_half_even
+from .overlap import prefetch, wait_for_previous
+from .widening import marlin_channels, marlin_groups, nibbles_times_16
 
 
 @triton.jit
-def _nibbles_times_16(packed, PTX: tl.constexpr):
-    """The low and the high nibble of each byte, each left in the top half of an int8."""
-    if PTX:  # four bytes an instruction; the interpreter runs no assembly
-        low, high = tl.inline_asm_elementwise(
-            "shl.b32 $0, $2, 4; and.b32 $0, $0, 0xF0F0F0F0; and.b32 $1, $2, 0xF0F0F0F0;",
-            "=r,=r,r",
-            [packed],
-            dtype=(tl.int8, tl.int8),
-            is_pure=True,
-            pack=4,
-        )
+def _load_codes(lines, live, places, inside, WHOLE: tl.constexpr):
+    """(tokens, columns). WHOLE promises that every column is inside."""
+    return tl.load(lines + places[None, :], live if WHOLE else live & inside[None, :], 0)
+
+
+@triton.jit
+def _add_nibbles(
+    sums, low, high, lines, live, first_pair,
+    K: tl.constexpr, WHOLE: tl.constexpr, PLANAR: tl.constexpr, ONE_DOT: tl.constexpr,
+):  # fmt: skip
+    """Adds the products of int4pack's low and high nibbles with the even and the odd codes."""
+    PAIRS: tl.constexpr = low.shape[1]
+    both = tl.arange(0, 2 * PAIRS)
+    if PLANAR and ONE_DOT:
+        pair = first_pair + both % PAIRS
+        codes = _load_codes(lines, live, both // PAIRS * (K // 2) + pair, pair < K // 2, WHOLE)
+        tile = tl.join(low, high).permute(0, 2, 1).reshape(low.shape[0], 2 * PAIRS)
+        sums = tl.dot(tile, codes.T, sums, out_dtype=tl.int32)
     else:
-        low, high = packed << 4, packed & -16
-    return low, high
+        if PLANAR:
+            pair = first_pair + tl.arange(0, PAIRS)
+            even = _load_codes(lines, live, pair, pair < K // 2, WHOLE)
+            odd = _load_codes(lines, live, K // 2 + pair, pair < K // 2, WHOLE)
+        else:
+            k = 2 * first_pair + both
+            codes = _load_codes(lines, live, k, k < K, WHOLE)
+            even, odd = codes.reshape(codes.shape[0], PAIRS, 2).split()
+        sums = tl.dot(low, even.T, sums, out_dtype=tl.int32)
+        sums = tl.dot(high, odd.T, sums, out_dtype=tl.int32)
+    return sums
+
+
+@triton.jit
+def _load_rows(qdata, n, byte, N: tl.constexpr, STRIDE: tl.constexpr, WHOLE: tl.constexpr):
+    places = qdata.to(tl.pointer_type(tl.int8)) + n.to(tl.int64)[:, None] * STRIDE + byte[None, :]
+    if WHOLE:
+        tile = tl.load(places)
+    else:
+        tile = tl.load(places, (n < N)[:, None] & (byte < STRIDE)[None, :], 0)
+    return tile
 
 
 @triton.jit
 def _marlin_tile(
-    qdata, group_scale, first, start, row_stride, N: tl.constexpr, K: tl.constexpr,
-    GROUPED: tl.constexpr, PTX: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    qdata, group_scale, first, start, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, WHOLE: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
-    """int8 (ROWS, DEPTH) from the bytes of whole tiles, whose order is the tensor cores' own.
-
-    Word (c, q, j) of a tile has columns 4q to 4q + 3 of the rows c + 16j and c + 16j + 8.
-    """
-    tiles: tl.constexpr = DEPTH // 16
-    blocks: tl.constexpr = ROWS // 64
-    line = (start // 16 + tl.arange(0, tiles))[:, None]
-    byte = (first * 8 + tl.arange(0, ROWS * 8))[None, :]
-    valid = (line * 16 < K) & (byte < (N + 63) // 64 * 512)
-    packed = tl.load(qdata + line.to(tl.int64) * row_stride + byte, valid, 0)
-    if GROUPED:
-        # (tile, block, c, q, j, column % 2, second row, column // 2)
-        packed = packed.reshape(tiles, blocks, 8, 4, 4, 2, 2)
-        nibbles = tl.join(packed & 15, packed >> 4 & 15).permute(1, 4, 6, 2, 0, 3, 7, 5)
-        n = first + tl.arange(0, ROWS)
-        slot = n // 64 * 64 + n % 8 * 8 + n % 64 // 8
-        group = tl.minimum(start, K - 1).to(tl.int64) // 128 * ((N + 63) // 64 * 64)
-        lift = tl.load(group_scale + group + slot, n < N, 0.0).to(tl.float32)
-        levels = (nibbles.reshape(ROWS, DEPTH).to(tl.int32) - 8).to(tl.float32) * lift[:, None]
-        tile = round_half_even(levels).to(tl.int8)
+    """int8 (ROWS, DEPTH). A line of `qdata` holds 16 columns of every row, in 8 bytes a row."""
+    line = start // 16 + tl.arange(0, DEPTH // 16)
+    if group_scale is None:
+        byte = first * 8 + tl.arange(0, ROWS * 8)
+        tile = marlin_channels(_load_rows(qdata, line, byte, (K + 15) // 16, STRIDE, WHOLE), PTX)
     else:
-        # (tile, block, c, q, j, column, second row)
-        low, high = _nibbles_times_16(packed.reshape(tiles, blocks, 8, 4, 4, 4), PTX)
-        tile = tl.join(high, low).permute(1, 4, 6, 2, 0, 3, 5).reshape(ROWS, DEPTH)
+        word = first * 2 + tl.arange(0, ROWS * 2)
+        places = qdata + line.to(tl.int64)[:, None] * (STRIDE // 4) + word[None, :]
+        slot = (first + tl.arange(0, ROWS))[None, :]
+        group = (start // 128 + tl.arange(0, DEPTH // 128))[:, None]
+        lift_places = group_scale + group.to(tl.int64) * (STRIDE // 8) + slot
+        if WHOLE:
+            words, lifts = tl.load(places), tl.load(lift_places)
+        else:
+            words = tl.load(places, (line * 16 < K)[:, None] & (word < STRIDE // 4)[None, :], 0)
+            lifts = tl.load(lift_places, (group * 128 < K) & (slot < STRIDE // 8), 0.0)
+        tile = marlin_groups(words, lifts, PTX)
     return tile
+
+
+@triton.jit
+def _prefetch_weights(
+    qdata, first, start, N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr,
+    LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The weights of ROWS rows from `first` and COLUMNS columns from `start`."""
+    CACHE_LINE: tl.constexpr = 128
+    if LAYOUT == "int4pack" or LAYOUT == "int8":
+        per_byte: tl.constexpr = 2 if LAYOUT == "int4pack" else 1
+        line, lines = first + tl.arange(0, ROWS), N
+        byte = start // per_byte + CACHE_LINE * tl.arange(0, COLUMNS // per_byte // CACHE_LINE)
+    else:
+        line, lines = start // 16 + tl.arange(0, COLUMNS // 16), (K + 15) // 16
+        byte = first * 8 + CACHE_LINE * tl.arange(0, ROWS * 8 // CACHE_LINE)
+    places = (
+        qdata.to(tl.pointer_type(tl.int8)) + line.to(tl.int64)[:, None] * STRIDE + byte[None, :]
+    )
+    prefetch(places, (line < lines)[:, None] & (byte < STRIDE)[None, :])
 
 
 @triton.jit
@@ -89,51 +129,49 @@ def _finish(
 
 @triton.jit(do_not_specialize=["count"])
 def multiply(
-    codes, qdata, group_scale, partial_sums, row_stride,
+    codes, qdata, group_scale, partial_sums,
     count, output, token_scale, scale, quant_bias, correction, bias,
-    N: tl.constexpr, K: tl.constexpr, LAYOUT: tl.constexpr, PTX: tl.constexpr, PLANAR: tl.constexpr,
-    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, STEPS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, STRIDE: tl.constexpr, LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr, ONE_DOT: tl.constexpr, PLANAR: tl.constexpr, PTX: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (tiles, splits of K). Each split runs STEPS of DEPTH columns.
+    """Grid: (tiles, SPLITS of K). STRIDE is the bytes in a line of `qdata`.
 
-    With PLANAR, a token holds its even columns and then its odd ones.
+    With PLANAR, a token holds its even columns and then its odd ones. The first PREFETCH columns
+    of the weights are fetched while the quantizer still runs.
     """
+    STEPS: tl.constexpr = (K + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
+    WHOLE: tl.constexpr = N % ROWS == 0 and K % (DEPTH * SPLITS) == 0
     # Neighbouring programs share eight tiles of tokens, which then stay in the L2 cache.
-    band, within = (
-        tl.program_id(0) // (8 * tl.cdiv(N, ROWS)),
-        tl.program_id(0) % (8 * tl.cdiv(N, ROWS)),
-    )
+    band = tl.program_id(0) // (8 * tl.cdiv(N, ROWS))
+    within = tl.program_id(0) % (8 * tl.cdiv(N, ROWS))
     height = tl.minimum(tl.cdiv(count, TOKENS) - 8 * band, 8)
-    first = within // height * ROWS
+    first, origin = within // height * ROWS, tl.program_id(1) * (STEPS * DEPTH)
+    if OVERLAP and PREFETCH:
+        _prefetch_weights(qdata, first, origin, N, K, STRIDE, LAYOUT, ROWS, PREFETCH)
+    wait_for_previous(OVERLAP)
     n = first + tl.arange(0, ROWS)
     m = (8 * band + within % height).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     lines, live = codes + m[:, None] * K, (m < count)[:, None]
-    weights, rows = qdata + n.to(tl.int64)[:, None] * row_stride, (n < N)[:, None]
     sums = tl.zeros((ROWS, TOKENS), tl.int32)
     for step in range(STEPS):
-        start = (tl.program_id(1) * STEPS + step) * DEPTH
-        k = (start + tl.arange(0, DEPTH))[None, :]
+        start = origin + step * DEPTH
+        k = start + tl.arange(0, DEPTH)
         if LAYOUT == "int4pack":
-            pair = (start // 2 + tl.arange(0, DEPTH // 2))[None, :]
-            valid = pair < (K + 1) // 2
-            low, high = _nibbles_times_16(tl.load(weights + pair, rows & valid, 0), PTX)
-            if PLANAR:
-                even = tl.load(lines + pair, live & valid, 0)
-                odd = tl.load(lines + K // 2 + pair, live & valid, 0)
-            else:
-                both = tl.load(lines + k, live & (k < K), 0)
-                even, odd = both.reshape(TOKENS, DEPTH // 2, 2).split()
-            sums = tl.dot(low, even.T, sums, out_dtype=tl.int32)
-            sums = tl.dot(high, odd.T, sums, out_dtype=tl.int32)
+            first_pair = tl.multiple_of(start // 2, DEPTH // 2)
+            packed = _load_rows(qdata, n, first_pair + tl.arange(0, DEPTH // 2), N, STRIDE, WHOLE)
+            low, high = nibbles_times_16(packed, PTX)
+            sums = _add_nibbles(sums, low, high, lines, live, first_pair, K, WHOLE, PLANAR, ONE_DOT)
         else:
             if LAYOUT == "int8":
-                tile = tl.load(weights + k, rows & (k < K), 0)
+                tile = _load_rows(qdata, n, k, N, STRIDE, WHOLE)
             else:
                 tile = _marlin_tile(
-                    qdata, group_scale, first, start, row_stride,
-                    N, K, LAYOUT == "marlin_qqq_g128", PTX, ROWS, DEPTH,
-                )  # fmt: skip
-            sums = tl.dot(tile, tl.load(lines + k, live & (k < K), 0).T, sums, out_dtype=tl.int32)
+                    qdata, group_scale, first, start, N, K, STRIDE, ROWS, DEPTH, WHOLE, PTX
+                )
+            some_codes = _load_codes(lines, live, k, k < K, WHOLE)
+            sums = tl.dot(tile, some_codes.T, sums, out_dtype=tl.int32)
     if LAYOUT == "int4pack" or LAYOUT == "marlin_qqq":
         sums >>= 4
     if partial_sums is None:
@@ -142,15 +180,17 @@ def multiply(
         )
     else:
         place = (tl.program_id(1) * count + m[None, :]) * N + n[:, None]
-        tl.store(partial_sums + place, sums, rows & (m < count)[None, :])
+        tl.store(partial_sums + place, sums, (n < N)[:, None] & (m < count)[None, :])
 
 
 @triton.jit(do_not_specialize=["count"])
 def add_splits(
     partial_sums, count, output, token_scale, scale, quant_bias, correction, bias,
     N: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles of rows, tokens)."""
+    wait_for_previous(OVERLAP)
     n = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     m = tl.program_id(1).to(tl.int64) + tl.arange(0, 1)
     sums = tl.zeros((ROWS, 1), tl.int32)
@@ -159,14 +199,3 @@ def add_splits(
             partial_sums + (split * count + m[None, :]) * N + n[:, None], (n < N)[:, None], 0
         )
     _finish(sums, n, m, count, output, token_scale, scale, quant_bias, correction, bias, N, LAYOUT)
-
-
-@triton.jit
-def separate_columns(codes, planar, K: tl.constexpr, BLOCK: tl.constexpr):
-    """Grid: (tokens, blocks). Writes a token's even columns, then its odd ones. K is even."""
-    line = tl.program_id(0).to(tl.int64) * K
-    k = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    pair = tl.program_id(1) * (BLOCK // 2) + tl.arange(0, BLOCK // 2)
-    even, odd = tl.load(codes + line + k, k < K, 0).reshape(BLOCK // 2, 2).split()
-    tl.store(planar + line + pair, even, pair < K // 2)
-    tl.store(planar + line + K // 2 + pair, odd, pair < K // 2)

@@ -1,0 +1,90 @@
+"""The card that a tensor is on, and launching a kernel there with little Python."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import simulated
+
+
+class Card(NamedTuple):
+    capability: int  # 90 for compute capability 9.0
+    processors: int
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel may start before the one in front of it has ended."""
+        return self.capability >= 90 and not simulated()
+
+
+class Options(NamedTuple):
+    """What Triton's compiler is told, under its own names."""
+
+    num_warps: int = 4
+    num_stages: int = 1
+    maxnreg: int | None = None
+
+
+_H100 = Card(90, 132)
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return _H100  # in the interpreter
+    gpu = torch.cuda.get_device_properties(device)
+    if gpu.major < 8:
+        raise RuntimeError(f"{device} is older than Ampere; move the model to a newer GPU.")
+    return Card(10 * gpu.major + gpu.minor, gpu.multi_processor_count)
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, int],
+    arguments: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    options: Options,
+) -> None:
+    """Run `kernel(*arguments, *constants, OVERLAP)` on the device of the first argument.
+
+    No integer in `arguments` may be one that Triton specializes on.
+    """
+    if not all(grid):
+        return
+    device = arguments[0].device
+    if simulated():
+        kernel[grid](*arguments, *constants, False)
+    elif device.index == torch.cuda.current_device():
+        _run(kernel, grid, arguments, constants, options, device)
+    else:
+        with torch.cuda.device(device):
+            _run(kernel, grid, arguments, constants, options, device)
+
+
+def compiler_options(options: Options, card: Card) -> dict[str, Any]:
+    # Without fused multiply-adds, the epilogue rounds as the reference does.
+    return options._asdict() | {"enable_fp_fusion": False, "launch_pdl": card.overlaps}
+
+
+def _run(
+    kernel: Any,
+    grid: tuple[int, int],
+    arguments: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    options: Options,
+    device: torch.device,
+) -> None:
+    """Triton's own search for the compiled variant takes longer than most of our kernels run."""
+    kinds = [
+        (each.dtype, each.data_ptr() % 16 == 0) if isinstance(each, Tensor) else type(each)
+        for each in arguments
+    ]
+    key, card = (kernel.fn, device, constants, options, *kinds), card_of(device)
+    values = *arguments, *constants, card.overlaps
+    if (compiled := _compiled.get(key)) is None:
+        _compiled[key] = kernel[grid](*values, **compiler_options(options, card))
+    else:
+        compiled[(*grid, 1)](*values)
