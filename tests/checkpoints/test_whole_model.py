@@ -151,6 +151,29 @@ def test_tensors_that_the_class_lacks_are_carried_over(source, kind):
         assert torch.equal(stored(folder)["mtp.fc.weight"], spare["mtp.fc.weight"])
 
 
+def test_spare_fp8_weights_are_carried_as_floats(source):
+    codes = torch.randn(128, 256).to(torch.float8_e4m3fn)
+    spare = {"mtp.fc.weight": codes, "mtp.fc.weight_scale_inv": torch.tensor([[2.0, 4.0]])}
+    tensors = {name: tensor.clone() for name, tensor in stored(source).items()}
+    save_file(tensors | spare, source / "model.safetensors", {"format": "pt"})
+    config = json.loads((source / "config.json").read_text()) | {"dtype": "bfloat16"}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (source / "config.json").write_text(json.dumps(config))
+    found = {name: t for name, t in stored(converted(source, "ours")).items() if "mtp" in name}
+    wanted = codes.bfloat16() * torch.tensor([2, 4]).repeat_interleave(128)
+    torch.testing.assert_close(found, {"mtp.fc.weight": wanted}, rtol=0, atol=0)
+
+
+def test_spare_tensors_of_an_ascend_folder_keep_their_type(source, tmp_path):
+    with_spare_tensors(source)
+    path = converted(source, "ascend") / "quant_model_description.json"
+    description = json.loads(path.read_text())
+    assert description["mtp.fc.weight"] == "FLOAT"
+    path.write_text(json.dumps(description := description | {"mtp.fc.weight": "W8A8_DYNAMIC"}))
+    run("export", path.parent, tmp_path / "again", "--format", "ascend")
+    assert json.loads((tmp_path / "again" / path.name).read_text()) == description
+
+
 def test_a_rotation_warns_of_the_tensors_that_it_does_not_reach(source, tmp_path, capsys):
     with_spare_tensors(source)
     run("quantize", source, tmp_path / "out", "--offline-rotation")
@@ -183,14 +206,43 @@ def test_t5s_output_layers_stay_in_float32_beside_float16(kind, tmp_path):
     assert torch.equal(stored(tmp_path / "out")[key], model.get_parameter(key))
 
 
-def test_qqq_keeps_in_float32_what_transformers_does(tmp_path):
+def test_a_bias_that_is_built_in_float32_stays_so(tmp_path):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = tiny_model("lfm2_moe", num_dense_layers=0, layer_types=["full_attention"] * 2, **sizes)
+    bias = model.model.layers[0].feed_forward.expert_bias.normal_()
+    tn.export_ascend(quantized(model, WRITERS["ascend"][1]), tmp_path, torch.bfloat16)
+    assert torch.equal(stored(tmp_path)["model.layers.0.feed_forward.expert_bias"], bias)
+
+
+def test_qqq_keeps_in_float32_what_transformers_does(tmp_path, monkeypatch):
+    kept = ["post_attention_layernorm"]  # as GPT-OSS has it
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules", kept)
     model = quantized(tiny_model(), WRITERS["qqq"][1])
-    model._keep_in_fp32_modules = {"post_attention_layernorm"}  # as GPT-OSS has it
     weight = model.model.layers[0].post_attention_layernorm.weight.normal_()
     tn.export_qqq(model, tmp_path)
     found = stored(tmp_path)
     assert torch.equal(found["model.layers.0.post_attention_layernorm.weight"], weight)
     assert found["model.layers.0.input_layernorm.weight"].dtype == torch.float16
+
+
+def test_blocks_that_the_config_ties_are_stored_once(tmp_path):
+    sizes = {"vocab_size": 320, "hidden_size": 64, "num_attention_heads": 2, "n_mamba_heads": 2}
+    config = transformers.Zamba2Config(
+        **sizes, num_hidden_layers=3, layers_block_type=["hybrid"] * 3, chunk_size=16
+    )
+    model = quantized(transformers.Zamba2ForCausalLM(config).eval(), tn.NPUW4A4Config())
+    tn.save_pretrained(model, tmp_path / "first")
+    assert (
+        sum(t.nbytes for t in stored(tmp_path / "first").values())
+        < 1.1 * tn.summary(model).total_bytes
+    )
+    run("quantize", tmp_path / "first", tmp_path / "second")
+    for loaded in (
+        load_model(tmp_path / "first"),
+        AutoModelForCausalLM.from_pretrained(tmp_path / "second"),
+    ):
+        assert len(list(loaded.parameters())) == len(list(model.parameters()))
+        assert torch.equal(loaded(IDS, use_cache=False).logits, model(IDS, use_cache=False).logits)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -1,7 +1,6 @@
 """What the exports to other programs' formats have in common."""
 
 import copy
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,7 @@ from ..models.folding import folded_state
 from ..models.ties import must_untie
 from ..models.wiring import Wiring, find_wiring
 from ..tensor import AffineQuantizedTensor
+from .empty import empty_model
 from .writable import check_loaded_whole
 
 SHARD_BYTES = 4_000_000_000
@@ -66,16 +66,13 @@ def take_bias(state: dict[str, Any], slot: Slot) -> Tensor | None:
 
 def float32_keys(model: Any, dtype: torch.dtype) -> set[str]:
     """The tensors that stay in float32 beside others in `dtype`, such as a router's bias."""
-    names = [*(model._keep_in_fp32_modules_strict or ())]
-    if dtype == torch.float16:
-        names += model._keep_in_fp32_modules or ()
-    patterns = [re.compile(name.replace("*", ".*")) for name in names]  # as transformers reads them
-    is_narrow = model.dtype != torch.float32
-    return {
-        key
-        for key, tensor in model.state_dict().items()
-        if (is_narrow and tensor.dtype == torch.float32) or any(p.search(key) for p in patterns)
-    }
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    # A float32 model does not show which they are, but one that is built in `dtype` does.
+    is_stock = type(model).__module__.startswith("transformers.")
+    built = empty_model(config, dtype).state_dict() if is_stock else {}
+    held = model.state_dict() if model.dtype != torch.float32 else {}
+    return {key for key, tensor in (*built.items(), *held.items()) if tensor.dtype == torch.float32}
 
 
 def narrowed(key: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

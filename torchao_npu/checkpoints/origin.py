@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .methods import open_shards
 from .model_files import ASCEND_DESCRIPTION, weight_files
 from .shards import Shards, read_json
 from .staging import Destination, is_same_model
@@ -27,20 +28,34 @@ def check_not_origin(model: Any, folder: str | os.PathLike[str], written: str | 
 
 
 def tensors_to_carry(model: Any, folder: str | os.PathLike[str]) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that the class lacks, such as `mtp.*`, under their stored names.
+    """The tensors that the class lacks, such as `mtp.*`, under their stored names."""
+    if (source := _source_of(model, folder)) is None:
+        return
+    # An FP8 weight is read as floats, since the config that explains its scales is replaced.
+    shards, stored = open_shards(source), Shards(source).files
+    scales = stored.keys() - shards.files.keys()
+    scaled = {name.rpartition("_scale")[0] for name in scales}
+    for name in carried_tensors(model, source):
+        if name not in scales:
+            tensor = shards.read(name)
+            yield name, tensor.to(model.dtype) if name in scaled else tensor
 
-    They come from a command's source, or from the very folder that the model is saved back into.
-    """
+
+def described_types(model: Any, folder: str | os.PathLike[str]) -> dict[str, Any]:
+    """The type that an Ascend source gives each of its tensors; empty for any other source."""
+    source = _source_of(model, folder)
+    if source is None or _format_of(source) != "ascend":
+        return {}
+    return read_json(source / ASCEND_DESCRIPTION)
+
+
+def _source_of(model: Any, folder: str | os.PathLike[str]) -> Path | None:
+    """A command's source, or the very folder that the model is saved back into."""
     if isinstance(folder, Destination):
-        source = folder.source
-    else:
-        real = Path(os.path.realpath(folder))
-        is_same_class = model.config.architectures == [type(model).__name__]
-        source = real if is_same_class and _was_read_from(model, real) else None
-    if source is not None:
-        shards = Shards(source)
-        for name in carried_tensors(model, source):
-            yield name, shards.read(name)
+        return folder.source
+    real = Path(os.path.realpath(folder))
+    is_same_class = model.config.architectures == [type(model).__name__]
+    return real if is_same_class and _was_read_from(model, real) else None
 
 
 def _was_read_from(model: Any, folder: Path) -> bool:

@@ -79,9 +79,11 @@ def _stand_in(model: Any, carried: dict[str, Tensor]) -> Any:
         distinct.pop() if len(distinct) == 1 else FqnToConfig(configs),
         modules_to_not_convert=[slot.name for slot in slots(model) if slot.name not in configs],
     )
-    tied = _tied_keys(model) if _ties_weights(config) else set()
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True) if _ties_weights(config) else {}
     quantizer: Any = TorchAoHfQuantizer(config.quantization_config)
-    quantizer.get_state_dict_and_metadata = lambda _: _flattened(model.state_dict() | carried, tied)
+    quantizer.get_state_dict_and_metadata = lambda _: _flattened(
+        model.state_dict(keep_vars=True) | carried, ties
+    )
     stand_in.hf_quantizer = quantizer
     return stand_in
 
@@ -90,9 +92,16 @@ def _quantized_weights(model: Any) -> dict[str, AffineQuantizedTensor]:
     return {s.name: s.weight for s in slots(model) if isinstance(s.weight, AffineQuantizedTensor)}
 
 
-def _flattened(state: dict[str, Any], tied: set[str]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def _flattened(
+    state: dict[str, Any], ties: dict[str, str]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     """What torchao makes of the state dict, without its second copy of all the codes."""
-    users = Counter(map(_storage, state.values()))
+    state = {
+        name: each.detach()
+        for name, each in state.items()
+        if not _loading_restores(name, state, ties)
+    }
+    users, tied = Counter(map(_storage, state.values())), {*ties, *ties.values()}
     tensors, metadata = dict[str, Tensor](), dict[str, str]()
     for name, tensor in state.items():
         quantized, shared = isinstance(tensor, AffineQuantizedTensor), users[_storage(tensor)] > 1
@@ -115,9 +124,14 @@ def _storage(tensor: Tensor) -> int:
     return codes.untyped_storage().data_ptr()
 
 
-def _tied_keys(model: Any) -> set[str]:
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    return {*ties, *ties.values()}
+def _loading_restores(name: str, state: dict[str, Any], ties: dict[str, str]) -> bool:
+    """transformers drops the float tensors that are tied to another, but not our parts."""
+    source = ties.get(name, name)
+    return (
+        source != name
+        and isinstance(state[name], AffineQuantizedTensor)
+        and (state[name] is state.get(source))
+    )
 
 
 def _ties_weights(config: Any) -> bool:

@@ -18,7 +18,7 @@ from ...tensor import AffineQuantizedTensor
 from ...transforms import server_shape
 from .. import exporting
 from ..names import HubNames, part_of
-from ..origin import check_not_origin, tensors_to_carry
+from ..origin import check_not_origin, described_types, tensors_to_carry
 from ..shard_writer import write_shards
 from ..shards import write_json
 from ..staging import staged_folder
@@ -82,8 +82,9 @@ def export_ascend(
                     full = name.removesuffix("weight") + suffix if suffix else name
                     description[full] = FLOAT if suffix == "bias" else kind
                     yield full, part_of(tensor, rows)
+        known = described_types(model, folder)
         for name, tensor in tensors_to_carry(model, folder):
-            description[name] = FLOAT
+            description[name] = known.get(name, FLOAT)
             yield name, tensor
 
     with staged_folder(folder, overwrite) as staging:
