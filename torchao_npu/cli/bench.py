@@ -115,7 +115,7 @@ def _layers(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[
     peers = list(dict.fromkeys(peer for time in times for peer in time.speedups))
     rows = (
         (
-            *("{}x{}".format(*t.shape), t.tokens, t.name, f"{t.seconds * 1e3:.3f}"),
+            *("{}x{}".format(*t.shape), t.tokens, t.name, f"{t.seconds * 1e3:.4f}"),
             *(f"{t.speedups[peer]:.2f}x" if peer in t.speedups else "-" for peer in peers),
             f"{t.bandwidth_share:.0%}",
         )

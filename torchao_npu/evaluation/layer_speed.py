@@ -22,6 +22,7 @@ from .peers import peers
 from .timing import seconds, without_launch_costs
 
 _ROUND_PRODUCTS = 2**33  # on a CPU a round ends after this many, when memory no longer matters
+_LEAST_ACCELERATOR_CALLS = 48  # in a round, whose start and end cost about one small layer
 _CHECKED_TOKENS = 64
 _MOST_COPIES = 2000  # a layer that needs more to leave the cache is timed by its overhead anyway
 
@@ -68,17 +69,17 @@ def time_layers(
     }
     for tokens in token_counts:
         x = torch.randn(tokens, k, device=device, dtype=dtype)
-        most = math.ceil(_ROUND_PRODUCTS / (tokens * n * k)) if device.type == "cpu" else None
+        in_a_round = {name: _round(each, tokens * n * k, device) for name, each in copies.items()}
         for name, (module, _) in built.items():
             _check(name, module, layer, x, name in schemes)
         calls = {
-            name: without_launch_costs(partial(_run_all, modules[:most], x), device)
-            for name, modules in copies.items()
+            name: without_launch_costs(partial(_run_all, modules, x), device)
+            for name, modules in in_a_round.items()
         }
         best = dict.fromkeys(calls, math.inf)
         for _ in range(rounds):
             for name, call in calls.items():
-                best[name] = min(best[name], seconds(call, device) / len(copies[name][:most]))
+                best[name] = min(best[name], seconds(call, device) / len(in_a_round[name]))
         for name, time in best.items():
             speedups = {peer: best[peer] / time for peer in others}
             yield LayerTime(shape, tokens, name, time, speedups, built[name][1] / time / bandwidth)
@@ -105,6 +106,13 @@ def plot(times: Sequence[LayerTime]) -> Any:
     axes[0][0].set(ylabel="speed over the fastest peer's", ylim=(0, None))
     figure.legend(*axes[0][0].get_legend_handles_labels(), loc="outside right upper")
     return figure
+
+
+def _round(copies: list[nn.Module], products: int, device: torch.device) -> list[nn.Module]:
+    """The layers that one round calls, in order."""
+    if device.type == "cpu":
+        return copies[: math.ceil(_ROUND_PRODUCTS / products)]
+    return copies * math.ceil(_LEAST_ACCELERATOR_CALLS / len(copies))
 
 
 def _run_all(modules: list[nn.Module], x: Tensor) -> None:
