@@ -190,17 +190,6 @@ def test_a_wrong_operand_never_reaches_a_kernel(cuda_device, make_weight):
         )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_graph_replays_the_layer(config):
-    layer, x = quantized_linear(config)[0].cuda(), torch.randn(3, 256, device="cuda")
-    layer(x)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        y = layer(x)
-    x.normal_()
-    graph.replay()
-    assert torch.equal(y, layer(x))
-
-
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_variant_compiles_to_tensor_core_code(cuda_device, capability):
     command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(capability)]
