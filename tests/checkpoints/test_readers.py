@@ -107,6 +107,14 @@ def test_tensors_that_the_class_lacks_are_carried_and_old_constants_are_not(copy
         assert carried_tensors(model, folder) == extras
 
 
+@pytest.mark.parametrize("kind", ["float", "saved"])
+def test_a_width_that_was_edited_is_named(copy_of, kind):
+    edit_config(folder := copy_of(kind), intermediate_size=128)
+    for read in readers(kind):
+        with pytest.raises(ValueError, match=r"layers\.0\.mlp.*disagrees with config\.json"):
+            read(folder)
+
+
 def test_a_caller_may_still_ask_for_fewer_blocks(originals):
     model = AutoModelForCausalLM.from_pretrained(originals / "saved", num_hidden_layers=1)
     assert len(model.model.layers) == 1 and model(IDS).logits.isfinite().all()
@@ -268,6 +276,16 @@ def test_t5_keeps_its_float32_layers_through_the_command_and_every_load(tmp_path
     for loaded in (load_model(out), kind.from_pretrained(out), on_load):
         assert dtypes(loaded) == wanted
         assert torch.equal(loaded(**inputs).logits, quantized(exact)(**inputs).logits)
+
+
+@pytest.mark.parametrize("export", [tn.export_ascend, tn.export_qqq])
+def test_t5_keeps_its_float32_layers_when_an_export_is_loaded(tmp_path, export):
+    config = transformers.T5Config(vocab_size=320, d_model=128, d_kv=16, d_ff=128, num_layers=1)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path / "float")
+    model = load_model(tmp_path / "float", torch.float16)
+    scheme = CONFIGS["w8a8"] if export is tn.export_ascend else tn.MarlinQQQConfig(rotation=None)
+    export(quantized(model, scheme), tmp_path / "out")
+    assert dtypes(load_model(tmp_path / "out")) == dtypes(model)
 
 
 def test_a_router_bias_stays_float32_in_an_ascend_folder(tmp_path):

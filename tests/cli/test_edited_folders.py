@@ -115,6 +115,16 @@ def test_a_missing_vocabulary_is_named(root, refusal, kind):
         assert "has no vocabulary" in refusal(*command)
 
 
+@pytest.mark.parametrize("merges", [None, ""])
+def test_a_vocabulary_without_its_merges_is_named(root, refusal, merges):
+    (root / "float/tokenizer.json").unlink()
+    edit(root / "float/tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    (root / "float/vocab.json").write_text(json.dumps(tiny_tokenizer().get_vocab()))
+    if merges is not None:
+        (root / "float/merges.txt").write_text(merges)
+    assert "merges" in refusal("generate", "float", "The")
+
+
 def test_a_saved_tokenizer_of_special_tokens_alone_has_no_vocabulary(tmp_path):
     GPT2Tokenizer().save_pretrained(tmp_path)
     with pytest.raises(FileNotFoundError, match="has no vocabulary"):

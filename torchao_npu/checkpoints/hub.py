@@ -31,7 +31,9 @@ def download(name: str) -> Path:
             )
             return Path(cached).parent
         if pickles := _wanted_pickles(folder):
-            hub.snapshot_download(name, revision=folder.name, allow_patterns=pickles)
+            # A pooling module has no weights, and the hub complains of patterns that match nothing.
+            patterns = ["config.json", *pickles]
+            hub.snapshot_download(name, revision=folder.name, allow_patterns=patterns)
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None):  # of this machine, such as a full disk
             raise

@@ -112,7 +112,7 @@ def _read_layer(files: Importer, slot: Slot, layout: MarlinQQQLayout) -> AffineQ
         return AffineQuantizedTensor.from_plain(
             *layout.unpack(*packed, shape=(n, k)),
             layout=layout,
-            dtype=files.dtype,
+            dtype=slot.weight.dtype,
             activation_bits=8,
         )
     except ValueError as error:

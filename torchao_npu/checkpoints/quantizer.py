@@ -66,7 +66,7 @@ class _Quantizer(TorchAoHfQuantizer):
         if pending is not None:  # it is asked again for an adapter
             model, files = pending
             renamer = Renamer(model, conversions)
-            _check_files(model, files, renamer)
+            _check_files(model, files, renamer, self._keys)
             self._prepare(renamer, conversions)
         return conversions
 
@@ -202,10 +202,19 @@ class _Deserialize(ConversionOps):
         return weight.to(dtype) if dtype in FLOAT_DTYPES else weight
 
 
-def _check_files(model: Any, files: list[Path], renamer: Renamer) -> None:
+def _check_files(
+    model: Any, files: list[Path], renamer: Renamer, to_quantize: frozenset[str]
+) -> None:
     shards = Shards(files)
     whole = [name for name in shards.files if name == whole_name(name)]
-    check_kinds(shards, renamer.keys(whole), model)
+    check_kinds(shards, keys := renamer.keys(whole), model)
+    for name, key in keys.items():  # transformers checks the shapes of the others only
+        is_whole = key in to_quantize and not renamer.converts(name)
+        if is_whole and shards.shapes[name] != model.get_parameter(key).shape:
+            raise ValueError(
+                f"The shape of {name} in {shards.files[name]} disagrees with config.json; "
+                "restore the config.json that was saved with these weights."
+            )
     if strays := stray_tensors(model, shards.files, renamer):
         # The caller may want a part of the model. A config.json that describes a part is a fault.
         folder = files[0].parent
