@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM
 import torchao_npu as tn
 from torchao_npu import cli
 from torchao_npu.checkpoints.kinds import load_model
+from torchao_npu.checkpoints.loading import find_folder
 from torchao_npu.checkpoints.scratch import recover
 from torchao_npu.checkpoints.staging import claimed, staged_folder
 
@@ -360,6 +361,11 @@ def test_recovery_may_itself_be_killed_at_any_step(tmp_path):
             replace(folder, overwrite=False)
         assert contents(folder) == OLD_MODEL
     assert step > 10
+
+
+def test_a_reader_puts_the_old_model_back_too(tmp_path):
+    killed_with_half_a_model(folder := tmp_path / "out")
+    assert contents(find_folder(str(folder))) == OLD_MODEL
 
 
 def test_recovery_keeps_what_the_user_has_written_since(tmp_path):

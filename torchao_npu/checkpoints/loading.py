@@ -11,6 +11,7 @@ from .empty import BUILDING, empty_model, model_class
 from .hub import download
 from .methods import Method, foreign_method_error, method_of, open_shards
 from .renaming import Renamer
+from .scratch import recover
 from .shards import Shards
 from .tokenizer import load_tokenizer
 from .unplaced import check_placed, whole_name
@@ -37,6 +38,7 @@ def find_folder(name: str) -> Path:
         if name.count("/") > 1 or name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"The folder {name} does not exist.")
         folder = download(name)
+    recover(folder)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{name} is not a model folder, since it has no config.json.")
     return folder
