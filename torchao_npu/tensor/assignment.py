@@ -34,8 +34,7 @@ def _copy(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
     elif alike:
         raise ValueError(
             "Cannot copy into some inputs of a weight from one with other scales, since whole rows "
-            "share a scale; quantize the joined float weight and cut the parts from that. To load "
-            "a distributed checkpoint, pass planner=torchao_npu.load_planner(model)."
+            "share a scale; quantize the joined float weight and cut the parts from that."
         )
     else:
         raise ValueError(
@@ -48,8 +47,10 @@ def _copy(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _changes_other_inputs(target: AffineQuantizedTensor, source: AffineQuantizedTensor) -> bool:
+    if not target._shares_rows or target._is_being_loaded:
+        return False
     pairs = ((getattr(target, name), getattr(source, name)) for name in ("scale", *OUTPUT_FIELDS))
-    return target._shares_rows and any(
+    return any(
         ours is not None and has_values(ours) and not torch.equal(ours, theirs.to(ours.device))
         for ours, theirs in pairs
     )

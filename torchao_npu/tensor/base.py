@@ -21,6 +21,8 @@ class QuantizedTensor(TorchAOBaseTensor):
     _unsupported_advice: str
     # True for a view of some of a weight's inputs: its scales serve the other inputs too.
     _shares_rows = False
+    # True for a view of a weight all of whose parts are being replaced, one after another.
+    _is_being_loaded = False
 
     def _map(self, function: Callable[[Tensor], Tensor], dtype: torch.dtype) -> Tensor:
         """A tensor like this one, with `function` applied to each inner tensor."""
@@ -85,8 +87,9 @@ def as_view(func: Any, args: Any, kwargs: Any, build: Callable[[], Tensor]) -> T
     """Build a view of `args[0]`. It must be an inference tensor exactly when its base is one."""
     with torch.inference_mode(args[0].is_inference()):
         view: Any = build()
-        if args[0]._shares_rows:
-            view._shares_rows = True
+        for flag in ("_shares_rows", "_is_being_loaded"):
+            if getattr(args[0], flag):
+                setattr(view, flag, True)
         return return_and_correct_aliasing(func, args, kwargs, view)
 
 

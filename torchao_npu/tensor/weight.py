@@ -294,6 +294,12 @@ class AffineQuantizedTensor(QuantizedTensor):
     ) -> "AffineQuantizedTensor":
         return cls(tensors, *context)
 
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        """What torch.distributed.checkpoint copies into. It goes on until every slice is new."""
+        view: Any = self.detach()
+        view._is_being_loaded = True
+        return view
+
     @property
     def header(self) -> saved_format.Header:
         # Writes through `.data` or numpy, and to inference tensors, leave no other trace.
