@@ -191,3 +191,46 @@ def test_each_further_block_costs_as_much_as_the_last(depths, job):
     JOBS[job](depths[0])  # imports and caches
     shallow, middle, deep = (count_calls(lambda r=root: JOBS[job](r)) for root in depths)
     assert deep - middle < 1.15 * (middle - shallow)
+
+
+@pytest.mark.parametrize("build", [tiny_model, tiny_moe, lambda: multimodal("llava")])
+def test_a_loaded_models_own_method_saves_it(build, tmp_path):
+    (model := build()).save_pretrained(tmp_path / "float")
+    tn.save_pretrained(quantized(model), tmp_path / "saved")
+    options, load = tn.quantization_config(tmp_path / "float", W8A8), type(model).from_pretrained
+    for loaded in (load(tmp_path / "saved"), load(tmp_path / "float", quantization_config=options)):
+        loaded.save_pretrained(tmp_path / "own")
+        assert schemes(again := load(tmp_path / "own")) == schemes(model)
+        assert torch.equal(again(IDS).logits, model(IDS).logits)
+
+
+def test_the_options_may_be_edited_and_rebuilt_as_transformers_own(float_folder):
+    options = tn.quantization_config(float_folder, W8A8)
+    options.modules_to_not_convert.append("model.layers.0")
+    for each in (options, type(options).from_dict(options.to_dict())):
+        found = schemes(
+            AutoModelForCausalLM.from_pretrained(float_folder, quantization_config=each)
+        )
+        assert found["model.layers.0.mlp.up_proj"] == "float"
+        assert found["model.layers.1.mlp.up_proj"] == "w8a8"
+    options.untie_embedding_weights = True
+    assert options.to_dict()["untie_embedding_weights"] is True
+
+
+def test_saving_warns_of_a_tensor_that_loading_will_refuse(tmp_path):
+    (model := quantized(tiny_model())).model.layers[0].register_buffer("steering", torch.ones(3))
+    with pytest.warns(UserWarning, match="model.layers.0.steering is saved, but LlamaForCausalLM"):
+        tn.save_pretrained(model, tmp_path)
+    with pytest.raises(ValueError, match=r"holds model\.layers\.0\.steering"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_class_that_cannot_be_built_without_values_is_saved(tmp_path):
+    class Scheduled(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.rate = torch.linspace(0, 1, 3)[1].item()
+
+    tn.save_pretrained(model := quantized(Scheduled(tiny_model().config).eval()), tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert torch.equal(loaded(IDS).logits, model(IDS).logits)

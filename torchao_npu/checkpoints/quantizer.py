@@ -5,6 +5,7 @@ ignores the dtype that was asked for, and reads every weight's header for each w
 torchao config still gets that one.
 """
 
+import copy
 import json
 from collections import OrderedDict
 from pathlib import Path
@@ -18,6 +19,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.integrations.torchao import TorchAoDeserialize, TorchAoQuantize
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.quantizers.quantizer_torchao import TorchAoHfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from ..config import BaseConfig, is_ours
 from ..kernels import FLOAT_DTYPES
@@ -27,6 +29,7 @@ from ..tensor import AffineQuantizedTensor
 from ..tensor.registries import weight_from_safetensors
 from .configs import load_config
 from .empty import loading_dtypes
+from .flattening import flattened
 from .loading import open_empty
 from .renaming import Renamer
 from .shards import Shards
@@ -41,16 +44,22 @@ class TorchAoConfig(transformers.TorchAoConfig):
     weights: dict[str, BaseConfig | None]
 
     def to_dict(self) -> dict[str, Any]:
-        return transformers.TorchAoConfig(self.quant_type, self.modules_to_not_convert).to_dict()
+        plain: Any = copy.copy(self)
+        vars(plain).pop("weights", None)
+        return transformers.TorchAoConfig.to_dict(plain)
+
+    def added_exclusions(self) -> list[str]:
+        """The patterns that the caller has put into `modules_to_not_convert` since."""
+        in_float = {key.removesuffix(".weight") for key, each in self.weights.items() if not each}
+        return [name for name in self.modules_to_not_convert or () if name not in in_float]
 
 
 class _Quantizer(TorchAoHfQuantizer):
     """Knows by their keys which weights of the model that is being loaded are quantized."""
 
     _keys: frozenset[str] = frozenset()
-    _pending: tuple[Any, list[Path]] | None = (
-        None  # the model and its files, until they are checked
-    )
+    # The model and its files, until they are checked.
+    _pending: tuple[Any, list[Path]] | None = None
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._keys
@@ -78,7 +87,13 @@ class _Quantizer(TorchAoHfQuantizer):
             # Only what came from a file has this mark.
             if _is_plain(tensor) and getattr(tensor, "_is_hf_initialized", False):
                 check_values(key, tensor, model.name_or_path)
+        # The model's own save_pretrained would undo these, and cannot for a quantized weight.
+        model._weight_conversions = []
         return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+        """For the model's own save_pretrained."""
+        return flattened(model, model.config, {})
 
 
 class OnLoadQuantizer(_Quantizer):
@@ -88,12 +103,13 @@ class OnLoadQuantizer(_Quantizer):
         given, renamer = self.quantization_config, Renamer(model)  # type: ignore[has-type]
         weights = {renamer.key(name): config for name, config in given.weights.items()}
         single = given.quant_type if isinstance(given.quant_type, BaseConfig) else None
-        chosen, others = OrderedDict[str, BaseConfig](), []
+        chosen, others, excluded = OrderedDict[str, BaseConfig](), [], given.added_exclusions()
         with surveying(model):
             for slot in slots(model):
                 # A layer that only this class has, such as a pooler.
                 suits = isinstance(slot.module, nn.Linear) and skip_head(slot.module, slot.path)
-                if config := weights.get(slot.key, single if suits else None):
+                config = weights.get(slot.key, single if suits else None)
+                if config and should_convert_module(slot.key, excluded):
                     chosen[slot.key] = config
                 else:
                     others.append(slot.name)
@@ -238,7 +254,7 @@ class _Chooser(TorchAoHfQuantizer):
         if kwargs.get("pre_quantized", True):
             kind = SavedQuantizer if is_ours(quantization_config.quant_type) else None
         else:
-            kind = OnLoadQuantizer if isinstance(quantization_config, TorchAoConfig) else None
+            kind = OnLoadQuantizer if hasattr(quantization_config, "weights") else None
         return (kind or cls._for_others)(quantization_config, **kwargs)
 
 

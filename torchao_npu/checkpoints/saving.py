@@ -1,14 +1,12 @@
 """Saving a quantized transformers model so that `from_pretrained` reads it."""
 
 import copy
-import json
 import os
 import warnings
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor, distributed
-from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
 from torchao.quantization import FqnToConfig
 
 from ..config import config_of
@@ -17,9 +15,10 @@ from ..layers import slots
 from ..models.ties import must_untie
 from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
+from .flattening import flattened
 from .origin import check_not_origin, tensors_to_carry
 from .staging import staged_folder
-from .writable import check_loaded_whole, check_transformers_model
+from .writable import check_loaded_whole, check_transformers_model, warn_of_additions
 
 
 def save_pretrained(
@@ -49,6 +48,7 @@ def save_pretrained(
         warnings.warn("Only rank 0 saves a model, so this rank writes nothing.", stacklevel=2)
         return
     check_not_origin(model, folder, "torchao" if _quantized_weights(model) else None)
+    warn_of_additions(model)
     stand_in = _stand_in(model, dict(tensors_to_carry(model, folder)))
     with staged_folder(folder, overwrite) as staging:
         # transformers cannot undo its loading conversions for quantized tensors.
@@ -79,60 +79,11 @@ def _stand_in(model: Any, carried: dict[str, Tensor]) -> Any:
         distinct.pop() if len(distinct) == 1 else FqnToConfig(configs),
         modules_to_not_convert=[slot.name for slot in slots(model) if slot.name not in configs],
     )
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True) if _ties_weights(config) else {}
     quantizer: Any = TorchAoHfQuantizer(config.quantization_config)
-    quantizer.get_state_dict_and_metadata = lambda _: _flattened(
-        model.state_dict(keep_vars=True) | carried, ties
-    )
+    quantizer.get_state_dict_and_metadata = lambda _: flattened(model, config, carried)
     stand_in.hf_quantizer = quantizer
     return stand_in
 
 
 def _quantized_weights(model: Any) -> dict[str, AffineQuantizedTensor]:
     return {s.name: s.weight for s in slots(model) if isinstance(s.weight, AffineQuantizedTensor)}
-
-
-def _flattened(
-    state: dict[str, Any], ties: dict[str, str]
-) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """What torchao makes of the state dict, without its second copy of all the codes."""
-    state = {
-        name: each.detach()
-        for name, each in state.items()
-        if not _loading_restores(name, state, ties)
-    }
-    users, tied = Counter(map(_storage, state.values())), {*ties, *ties.values()}
-    tensors, metadata = dict[str, Tensor](), dict[str, str]()
-    for name, tensor in state.items():
-        quantized, shared = isinstance(tensor, AffineQuantizedTensor), users[_storage(tensor)] > 1
-        # transformers saves only one of the tensors that share memory, and loading restores the
-        # others only if the config ties them.
-        if shared and not quantized and name not in tied:
-            users[_storage(tensor)] -= 1
-            tensor = tensor.clone()
-        parts, description = flatten_tensor_state_dict({name: tensor})
-        if quantized and not shared:
-            parts |= {key: tensor.qdata for key in parts if key.endswith("_qdata")}
-        tensors |= parts
-        metadata |= description
-    # torchao cannot read a name without a dot, and transformers loads such a tensor by itself.
-    return tensors, metadata | {"tensor_names": json.dumps([name for name in state if "." in name])}
-
-
-def _storage(tensor: Tensor) -> int:
-    codes = tensor.qdata if isinstance(tensor, AffineQuantizedTensor) else tensor
-    return codes.untyped_storage().data_ptr()
-
-
-def _loading_restores(name: str, state: dict[str, Any], ties: dict[str, str]) -> bool:
-    """transformers drops the float tensors that are tied to another, but not our parts."""
-    source = ties.get(name, name)
-    return (
-        source != name
-        and isinstance(state[name], AffineQuantizedTensor)
-        and (state[name] is state.get(source))
-    )
-
-
-def _ties_weights(config: Any) -> bool:
-    return any(getattr(c, "tie_word_embeddings", False) for c in (config, config.get_text_config()))

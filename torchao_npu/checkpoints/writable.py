@@ -1,6 +1,7 @@
 """Refusing a model that would not come back from its folder as it was given."""
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from ..extras import require
 from ..models.adapters import adapted_modules, check_mergeable, is_peft
+from .unplaced import stray_tensors
 
 
 def check_transformers_model(model: Any, function: str) -> None:
@@ -33,13 +35,30 @@ def check_loaded_whole(tensors: dict[str, Tensor], verb: str) -> None:
             raise ValueError(f"{key} is offloaded or sharded; {verb} a model that is loaded whole.")
 
 
-def _check_not_wrapped(model: Any, function: str) -> None:
-    """A wrapper stores a layer's weight under a new name, and loading leaves the old at random."""
+def warn_of_additions(model: Any) -> None:
+    """Loading takes a tensor that was added to the class's own layers for an edited config."""
+    plain = _as_its_class_builds_it(model)
+    if plain is not None and (added := stray_tensors(plain, model.state_dict())):
+        warnings.warn(
+            f"{added[0]} is saved, but {type(model).__name__} has no place for it, so loading "
+            "will refuse the folder; remove it, or build it in a subclass.",
+            stacklevel=3,
+        )
+
+
+def _as_its_class_builds_it(model: Any) -> Any:
     try:
         with torch.device("meta"):
-            plain = type(model)(copy.deepcopy(model.config))
-    except TypeError:
-        return  # a class with arguments of its own: only its author knows how it is loaded
+            return type(model)(copy.deepcopy(model.config))
+    except (TypeError, RuntimeError):
+        # It takes arguments of its own, or needs real values: only its author knows how it loads.
+        return None
+
+
+def _check_not_wrapped(model: Any, function: str) -> None:
+    """A wrapper stores a layer's weight under a new name, and loading leaves the old at random."""
+    if (plain := _as_its_class_builds_it(model)) is None:
+        return
     present, modules = model.state_dict().keys(), dict(model.named_modules(remove_duplicate=False))
     owners = {}
     for key in (key for key, _ in plain.named_parameters() if key not in present):
