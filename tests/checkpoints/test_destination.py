@@ -410,3 +410,23 @@ def test_a_full_disk_names_the_folder_and_leaves_nothing(write, tmp_path):
 def test_a_loop_of_links_is_named(command, out):
     os.symlink("loop", "loop")
     assert "loop of symbolic links" in command(f"quantize float {out}", status=1)
+
+
+def test_the_first_releases_working_folders_are_named_and_kept(command):
+    left = {".out-partial-k3_9xq0a/new/a": "new", ".out-partial-k3_9xq0a/old/b": "old"}
+    put(".", left | {".out-partial-projects/notes.txt": "mine"})
+    (said,) = command("quantize float out").splitlines()
+    assert "was left by a save that was killed" in said
+    assert ".out-partial-k3_9xq0a/old holds the earlier model's files" in said
+    assert left.items() <= contents(".").items()
+
+
+def test_weights_that_the_config_names_are_the_models_own(command):
+    Path("float/model.safetensors").rename("float/mine.safetensors")
+    config = json.loads(Path("float/config.json").read_text())
+    put("float", {"config.json": json.dumps(config | {"transformers_weights": "mine.safetensors"})})
+    command("quantize float out")
+    assert [path.name for path in Path("out").glob("*.safetensors")] == ["model.safetensors"]
+    model = quantized(tn.NPUW8A8Config(), AutoModelForCausalLM.from_pretrained("float"))
+    with pytest.raises(FileExistsError, match="holds the original"):
+        tn.save_pretrained(model, "float", overwrite=True)

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
-from support import CONFIGS, tiny_model, tiny_moe, token_ids
+from support import CONFIGS, TEXT, tiny_model, tiny_moe, tiny_tokenizer, token_ids
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoConfig, AutoModelForCausalLM, TorchAoConfig
 
@@ -194,13 +194,29 @@ def test_another_torchao_folder_runs_but_is_not_quantized(float_folder, tmp_path
     assert "the float model" in capsys.readouterr().err
 
 
-def test_the_command_keeps_shared_layers_shared(tmp_path, monkeypatch):
+def tiny_zamba():
     sizes = {"vocab_size": 320, "hidden_size": 32, "num_attention_heads": 2, "n_mamba_heads": 2}
     sizes |= {"mamba_d_state": 4, "max_position_embeddings": 16, "chunk_size": 8}
     config = AutoConfig.for_model(
         "zamba2", **sizes, num_hidden_layers=2, layers_block_type=["hybrid"] * 2
     )
-    (model := AutoModelForCausalLM.from_config(config).eval()).save_pretrained(tmp_path)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def test_streamed_calibration_keeps_shared_layers_shared(tmp_path, monkeypatch):
+    tiny_zamba().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    (text := tmp_path / "text.txt").write_text(TEXT)
+    monkeypatch.setattr(cli.quantize, "print_size_and_kernels", (made := []).append)
+    assert cli.main(["quantize", str(tmp_path), f"{tmp_path}-out", f"--calibration={text}"]) == 0
+    for each in (made[0], loaded := load_model(Path(f"{tmp_path}-out"))):
+        first, second = (block.shared_transformer.self_attn.o_proj for block in each.model.layers)
+        assert first.weight is second.weight and first.weight.scheme == "w4a4"
+    assert torch.equal(loaded(IDS).logits, made[0](IDS).logits)
+
+
+def test_the_command_keeps_shared_layers_shared(tmp_path, monkeypatch):
+    (model := tiny_zamba()).save_pretrained(tmp_path)
     quantize_(model, CONFIGS["w8a8"], filter_fn=tn.skip_head)
     monkeypatch.setattr(cli.quantize, "print_size_and_kernels", (made := []).append)
     assert cli.main(["quantize", str(tmp_path), f"{tmp_path}-out", "--scheme=w8a8"]) == 0

@@ -7,8 +7,9 @@ from typing import Any
 ADAPTER_CONFIG = "adapter_config.json"
 ASCEND_DESCRIPTION = "quant_model_description.json"
 CONFIG_FILES = frozenset({"config.json", "generation_config.json"})
+# In the order of preference: transformers' file, Ascend's, and transformers' older one.
+WEIGHT_FILES = ("model.safetensors", "quant_model_weights.safetensors", "pytorch_model.bin")
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "quant_model_weights.safetensors")
 _TOKENIZER_FILES = frozenset(
     {
         "added_tokens.json",
@@ -45,10 +46,19 @@ _MODEL_FILES = CONFIG_FILES | _TOKENIZER_FILES | _PIPELINE_FILES
 
 def weight_files(folder: Path) -> set[Path]:
     """The weights that a loader would read, with their indexes and the shards that those list."""
-    names = {*_WEIGHT_FILES, ASCEND_DESCRIPTION}
-    for index in (f"{name}.index.json" for name in _WEIGHT_FILES):
-        names |= {index, *_listed_shards(folder / index)}
+    names = {ASCEND_DESCRIPTION}
+    for name in filter(None, (*WEIGHT_FILES, named_weights(folder))):
+        index = f"{name}.index.json"
+        names |= {name, index, *_listed_shards(folder / index)}
     return _existing(folder, names)
+
+
+def named_weights(folder: Path) -> str | None:
+    """The file that config.json names in place of the usual ones, without an index's suffix."""
+    config = _json_or_none(folder / "config.json")
+    named = config.get("transformers_weights") if isinstance(config, dict) else None
+    name = str(named).removesuffix(".index.json")
+    return name if _is_weights_beside(name) else None
 
 
 def tokenizer_files(folder: Path) -> set[Path]:
@@ -89,8 +99,12 @@ def _listed_shards(index: Path) -> set[str]:
     content = _json_or_none(index)
     weight_map = content.get("weight_map") if isinstance(content, dict) else None
     names = set(map(str, weight_map.values())) if isinstance(weight_map, dict) else set()
-    # A damaged index must not point us at anything but weights beside it.
-    return {n for n in names if Path(n).name == n and n.endswith((".safetensors", ".bin"))}
+    return set(filter(_is_weights_beside, names))
+
+
+def _is_weights_beside(name: str) -> bool:
+    """A damaged index or config must not point us at anything else."""
+    return Path(name).name == name and name.endswith((".safetensors", ".bin"))
 
 
 def _existing(folder: Path, names: set[str] | frozenset[str]) -> set[Path]:
@@ -102,5 +116,5 @@ def _json_or_none(path: Path) -> Any:
     """A damaged model can still be replaced, so its files need not parse."""
     try:
         return json.loads(path.read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None

@@ -1,7 +1,9 @@
 """A writer's hidden working folder, whose lock keeps other writers out of the same destination."""
 
+import glob
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -28,6 +30,7 @@ def scratch_for(folder: Path) -> Iterator[Path]:
         if other.exists():
             with _locked(folder, other):
                 pass
+        _name_unlocked_leftovers(folder)
         yield ours
 
 
@@ -47,6 +50,20 @@ def recover(folder: Path) -> None:
                     f"A save into {folder} was stopped halfway; open it once as a user who may "
                     "write there, which puts the earlier model back."
                 ) from error
+
+
+def _name_unlocked_leftovers(folder: Path) -> None:
+    """The first release's working folders have no lock or journal to say that they may go."""
+    pattern = f".{glob.escape(folder.name)}-partial-{'?' * 8}"
+    for path in (*folder.parent.glob(pattern), *folder.glob(pattern)):
+        if (path / NEW).is_dir():
+            earlier = f", and {path / OLD} holds the earlier model's files"
+            warnings.warn(
+                f"{path} was left by a save that was killed"
+                f"{earlier if any(path.glob(f'{OLD}/*')) else ''}; "
+                "delete it once you have what you need of it.",
+                stacklevel=1,
+            )
 
 
 def _places(folder: Path) -> tuple[Path, Path]:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ..extras import require
+from .model_files import WEIGHT_FILES, named_weights
 
-# In the order of preference: transformers' file, Ascend's, and transformers' older one.
-_WEIGHT_FILES = ("model.safetensors", "quant_model_weights.safetensors", "pytorch_model.bin")
 # An open file keeps what was read of it in memory, but opening one parses its whole header.
 _BYTES_PER_OPENING = 16 << 20
 
@@ -68,12 +67,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _weight_paths(folder: Path, stem: str | None) -> list[Path]:
-    names: tuple[str, ...] = _WEIGHT_FILES if stem is None else (f"{stem}.safetensors",)
-    if stem is None and (folder / "config.json").is_file():
-        named = read_json(folder / "config.json").get("transformers_weights")
-        if isinstance(named, str) and Path(named).name == named:
-            names = (named.removesuffix(".index.json"),)
-    return next(filter(None, (_shard_paths(folder, name) for name in names)), [])
+    if only := f"{stem}.safetensors" if stem else named_weights(folder):
+        return _shard_paths(folder, only)
+    return next(filter(None, (_shard_paths(folder, name) for name in WEIGHT_FILES)), [])
 
 
 def _shard_paths(folder: Path, file_name: str) -> list[Path]:
