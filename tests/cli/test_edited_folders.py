@@ -166,3 +166,33 @@ def test_an_empty_name_is_not_the_current_folder(root, refusal, monkeypatch):
     monkeypatch.chdir(root / "float")
     assert "is empty" in refusal("inspect", "")
     assert "OUT" in refusal("quantize", "../saved", "", "--overwrite")
+
+
+def test_a_command_that_only_copies_another_models_tokenizer_warns(root, capsys):
+    tiny_model(vocab_size=100).save_pretrained(root / "float")
+    for line in ("quantize float out --scheme=w8a8", "export out served --format=ascend"):
+        assert cli.main(line.split()) == 0
+        warning = f"warning: The tokenizer in {line.split()[1]} has ids up to 319"
+        assert warning in capsys.readouterr().err
+
+
+def test_a_reference_with_a_smaller_vocabulary_is_named(root, refusal):
+    tiny_model(vocab_size=100).save_pretrained(root / "other")
+    said = refusal("eval", "saved", "--text=text.txt", "--reference=other")
+    assert "other has 100 tokens in its vocabulary and saved has 320" in said
+
+
+def test_a_file_or_an_adapter_in_a_models_place_is_named(root, refusal):
+    assert "is a file; name the folder" in refusal("inspect", "float/model.safetensors")
+    (root / "float/config.json").rename(root / "float/adapter_config.json")
+    assert "float holds an adapter but no config.json" in refusal("quantize", "float", "out")
+
+
+def test_advice_names_options_and_not_arguments(root, refusal):
+    said = refusal("quantize", "float", "out", "--average-bits=9", "--calibration=text.txt")
+    assert "--average-bits: average_bits must be from 4" in said
+    assert cli.main(["quantize", "float", "w4a4"]) == 0
+    said = refusal("export", "w4a4", "out", "--format=ascend", "--tensor-parallel-size=2")
+    assert "with --exportable and --tensor-parallel-size 2" in said
+    assert cli.main(["quantize", "float", "w8a8", "--scheme=w8a8", "--rotation=kronecker"]) == 0
+    assert "use --rotation none" in refusal("export", "w8a8", "out", "--format=ascend")

@@ -41,6 +41,8 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(tmp_path, name, clean):
         ("a.jsonl", rb'{"text": "cut \ud83d"}', "Line 1 .* surrogate"),
         ("a.jsonl", RECORDS.encode("utf-16-le"), "not UTF-8"),
         ("a.txt", TEXT.encode("utf-16"), "not UTF-8"),
+        ("a.txt", b"Fixed width\0", "holds NUL bytes"),
+        ("a.jsonl", b'{"text": null}', "holds a string, not null"),
         ("a.txt", b" \n\n", "too little text"),
     ],
 )

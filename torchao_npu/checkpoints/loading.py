@@ -10,6 +10,7 @@ from .configs import blaming, cause_of, check_json, load_config, load_generation
 from .empty import BUILDING, empty_model, model_class
 from .hub import download
 from .methods import Method, foreign_method_error, method_of, open_shards
+from .model_files import ADAPTER_CONFIG
 from .renaming import Renamer
 from .scratch import recover
 from .shards import Shards
@@ -39,9 +40,16 @@ def find_folder(name: str) -> Path:
             raise FileNotFoundError(f"The folder {name} does not exist.")
         folder = download(name)
     recover(folder)
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{name} is not a model folder, since it has no config.json.")
-    return folder
+    if (folder / "config.json").is_file():
+        return folder
+    if folder.is_file():
+        raise FileNotFoundError(f"{name} is a file; name the folder that holds config.json.")
+    if (folder / ADAPTER_CONFIG).exists():
+        raise FileNotFoundError(
+            f"{name} holds an adapter but no config.json; load it onto its base model in Python, "
+            "call merge_adapter_ and save the result."
+        )
+    raise FileNotFoundError(f"{name} is not a model folder, since it has no config.json.")
 
 
 def open_empty(folder: Path, config: Any, dtype: torch.dtype | None = None) -> Any:
@@ -110,7 +118,7 @@ def _from_pretrained(folder: Path, dtype: torch.dtype | str, **options: Any) -> 
     if report["missing_keys"]:
         raise ValueError(
             f"{folder} lacks {min(report['missing_keys'])}, which its config.json calls for; "
-            "copy the folder again."
+            "restore the config.json that was saved with these weights, or copy the folder again."
         )
     if mismatched := [name for name, *_ in report["mismatched_keys"]]:
         raise ValueError(

@@ -47,9 +47,13 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def vocabulary_size(config: Any) -> int | None:
+    return getattr(config.get_text_config(decoder=True), "vocab_size", None)
+
+
 def check_fits(tokenizer: Any, config: Any, folder: Path) -> None:
     """Refuse a tokenizer that would give the model ids for which it has no embedding."""
-    size = getattr(config.get_text_config(decoder=True), "vocab_size", None)
+    size = vocabulary_size(config)
     # Some models' own tokenizers add a token past the end, such as for images, that no text has.
     ordinary = set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys()
     largest = max(ordinary | set(tokenizer("")["input_ids"]), default=0)

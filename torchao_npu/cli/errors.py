@@ -1,6 +1,7 @@
 """The one sentence that a failed command ends in."""
 
 import errno
+import re
 
 import torch
 
@@ -13,6 +14,13 @@ _LESS_MEMORY = {
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # We raise these with a cause and a fix. Any other type is a surprise, and is named.
 _REFUSALS = (ValueError, OSError, ImportError, NotImplementedError)
+# The library's messages name its arguments, which a command has as options.
+_OPTIONS = {
+    r"^(?=average_bits\b)": "--average-bits: ",
+    r"(?<= )exportable=True\b": "--exportable",
+    r"(?<= )tensor_parallel_size=": "--tensor-parallel-size ",
+    r"(?<=use )rotation=None\b": "--rotation none",
+}
 
 
 def sentence(error: Exception, command: str) -> str:
@@ -24,6 +32,8 @@ def sentence(error: Exception, command: str) -> str:
         place = error.filename or "the output"
         return f"Cannot write {place} ({error.strerror}); free some space, or write elsewhere."
     if isinstance(error, _REFUSALS) and text:
+        for argument, option in _OPTIONS.items():
+            text = re.sub(argument, option, text)
         return text
     cause = f"{type(error).__name__}: {text.rstrip('.')}" if text else type(error).__name__
     return f"{command} stopped at {cause}; --debug shows the traceback."

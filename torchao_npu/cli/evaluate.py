@@ -8,6 +8,7 @@ from typing import Any
 
 from ..checkpoints.kinds import load_model
 from ..checkpoints.loading import load_config
+from ..checkpoints.tokenizer import vocabulary_size
 from ..evaluation.perplexity import evaluate
 from ..evaluation.text import stream_windows
 from ..models.caches import context_length
@@ -46,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(
                 f"The {role}'s context is {context} tokens; pass a --window within it."
             )
+    if float_folder:
+        _check_same_vocabulary(folder, float_folder)
     tokenizer = needed_tokenizer(folder)
     stream = islice(stream_windows(arguments.text, tokenizer, arguments.window), arguments.windows)
     windows = chain([next(stream)], stream)  # a bad file is refused before the models load
@@ -58,6 +61,15 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(scores))
     else:
         print("\n".join(line.format(scores[key]) for key, line in _LINES.items() if key in scores))
+
+
+def _check_same_vocabulary(folder: Path, float_folder: Path) -> None:
+    ours, theirs = (vocabulary_size(load_config(each)) for each in (folder, float_folder))
+    if ours != theirs:
+        raise ValueError(
+            f"{float_folder} has {theirs} tokens in its vocabulary and {folder} has {ours}; "
+            "give --reference the float model that this one was made from."
+        )
 
 
 def _load(folder: Path, arguments: argparse.Namespace) -> Any:

@@ -4,8 +4,8 @@ import argparse
 
 from ..checkpoints import export_ascend, export_qqq
 from ..checkpoints.kinds import is_quantized, load_model
-from ..checkpoints.loading import load_tokenizer
 from . import options
+from .models import tokenizer_to_copy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(
                 f"{arguments.folder} is a float model; run `quantize --exportable` first."
             )
-        model, tokenizer = load_model(folder), load_tokenizer(folder)
+        tokenizer, model = tokenizer_to_copy(folder), load_model(folder)
         if arguments.format == "qqq":
             export_qqq(model, out, tokenizer=tokenizer)
         else:

@@ -1,6 +1,7 @@
 """Finding, checking and describing the model that a command was given."""
 
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,17 @@ def open_folder(name: str) -> Path:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     return find_folder(name)
+
+
+def tokenizer_to_copy(folder: Path) -> Any:
+    """None if the folder has none. One that does not fit is no reason to lose a good model."""
+    if (tokenizer := load_tokenizer(folder)) is not None:
+        config = load_config(folder)
+        try:
+            check_fits(tokenizer, config, folder)
+        except ValueError as error:
+            warnings.warn(str(error), stacklevel=1)
+    return tokenizer
 
 
 def needed_tokenizer(folder: Path) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ..checkpoints.model_files import ADAPTER_CONFIG
-from ..checkpoints.scratch import recover
 from ..checkpoints.staging import Destination, check_not_source, claimed
 from ..devices import usable_device
 from ..extras import require
@@ -68,7 +67,6 @@ def source_and_output(
             raise FileExistsError(
                 f"{given} is not empty; choose another folder, or pass --overwrite."
             )
-        recover(Path(name))
         source = open_folder(name)
         if (source / ADAPTER_CONFIG).exists():
             raise ValueError(

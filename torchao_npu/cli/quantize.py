@@ -6,10 +6,9 @@ import warnings
 from pathlib import Path
 
 from ..checkpoints import save_pretrained
-from ..checkpoints.loading import load_tokenizer
 from ..checkpoints.unplaced import carried_tensors
 from . import options, quantizing, schemes
-from .models import print_size_and_kernels
+from .models import print_size_and_kernels, tokenizer_to_copy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
     with options.source_and_output(arguments.model, arguments) as (folder, out):
         if arguments.calibration and arguments.calibration.lower() != "self":
             out.protect(Path(arguments.calibration))
-        tokenizer = load_tokenizer(folder)
+        tokenizer = tokenizer_to_copy(folder)
         start = time.perf_counter()
         model = quantizing.quantized_model(arguments, folder, options.DTYPES.get(arguments.dtype))
         if arguments.offline_rotation and (carried := carried_tensors(model, folder)):

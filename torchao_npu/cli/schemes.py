@@ -4,10 +4,7 @@ import argparse
 import re
 
 from ..config import SCHEMES
-from .options import (
-    add_parallel_size,
-    at_least,
-)
+from .options import add_parallel_size, at_least
 
 CALIBRATION_WINDOW, CALIBRATION_WINDOWS = 512, 32
 

@@ -33,7 +33,7 @@ def read_pieces(path: Path) -> Generator[str, None, None]:
                 yield from map(_without_zeros, iter(partial(file.read, _PIECE), ""))
     except UnicodeError as error:
         raise ValueError(
-            f"{path} is not UTF-8 text; unpack it if it is compressed, "
+            f"{path} is not UTF-8 text, or holds NUL bytes; unpack it if it is compressed, "
             "and save it as plain text or JSON Lines, in UTF-8."
         ) from error
 
@@ -67,9 +67,14 @@ def _text_of(line: str, where: str) -> str:
         raise ValueError(f"{where} is nested too deeply; {one_object}") from None
     if not isinstance(record, dict):
         raise ValueError(f"{where} is not a JSON object; {one_object}")
-    if not isinstance(record.get("text"), str):
+    if "text" not in record:
         raise ValueError(
             f'{where} needs a "text" field that holds a string; its fields are {list(record)[:8]}.'
+        )
+    if not isinstance(record["text"], str):
+        raise ValueError(
+            f'{where} needs a "text" field that holds a string, '
+            f"not {json.dumps(record['text']):.40}; correct or remove that line."
         )
     if not is_whole_text(record["text"]):
         raise ValueError(f"{where} holds half a \\u surrogate pair; complete or remove it.")
