@@ -1,4 +1,4 @@
-"""The CUDA back end, in Triton. It has run in Triton's interpreter, and never on a GPU."""
+"""The CUDA back end, in Triton."""
 
 import os
 from functools import cache
