@@ -77,6 +77,9 @@ class Binding:
         """Of an optional float32 operand; 0 if it is absent."""
         return 0 if tensor is None else self.address(name, tensor, shape, torch.float32)
 
+    def operands(self, operands: TokenRule | PackedWeight) -> bytes:
+        return self.rule(operands) if isinstance(operands, TokenRule) else self.weight(operands)
+
     def rule(self, rule: TokenRule) -> bytes:
         width, rows, columns = rule.width, rule.rows, rule.columns
         check_bits(rule.bits)
@@ -142,7 +145,7 @@ def bound(operands: TokenRule | PackedWeight) -> tuple[bytes, object]:
     if known := _BOUND.get(key):
         return known
     binding, tensors = Binding(), [o for o in operands if isinstance(o, Tensor)]
-    result = binding.rule(operands) if isinstance(operands, TokenRule) else binding.weight(operands)
+    result = binding.operands(operands)
     if not binding.copied and tensors and all(type(t) is Tensor for t in tensors):
         _BOUND[key] = result, [weakref.ref(t, lambda _: _BOUND.pop(key, 0)) for t in tensors]
     return result, binding
