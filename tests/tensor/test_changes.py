@@ -137,3 +137,12 @@ def test_forward_mode_ad_is_refused_wherever_a_tangent_would_be_lost():
             with pytest.raises(NotImplementedError, match="forward-mode"):
                 call()
         assert torch.equal(model(x), wanted)
+
+
+def test_a_slice_with_other_small_tensors_still_shares_its_scales():
+    config = tn.NPUW4A8Config(rotation=None)
+    weight, other = (quantized_linear(config, seed=seed)[0].weight.data for seed in (0, 1))
+    before = weight.dequantize()
+    with pytest.raises(ValueError, match="whole rows share a scale"):
+        weight[:, :64].with_tensors(shift=None).copy_(other[:, :64])
+    assert torch.equal(weight.dequantize(), before)

@@ -231,7 +231,9 @@ class AffineQuantizedTensor(QuantizedTensor):
         tensors = _present({**self._inner(), **changes})
         check_tensors(self.spec, tensors)
         spec = replace(self.spec, fingerprint=fingerprint(self.spec, tensors))
-        return type(self)(tensors, spec, self.dtype)
+        weight = type(self)(tensors, spec, self.dtype)
+        weight._shares_rows = self._shares_rows and weight.scale is self.scale
+        return weight
 
     def token_rule(self) -> TokenRule:
         spec = self._spec
