@@ -1,6 +1,7 @@
 """Which layers are quantized: by role, with shared weights, and where a weight is used directly."""
 
 import copy
+import pickle
 from collections import OrderedDict
 
 import pytest
@@ -239,3 +240,29 @@ def test_a_qqq_folder_opens_whichever_layers_its_writer_chose(tmp_path, monkeypa
     tn.export_qqq(model, tmp_path / "out")
     monkeypatch.setattr(Survey, "selects", lambda _, slot: "mlp" not in slot.path)
     assert floats(tn.load_qqq(tmp_path / "out")) == {"lm_head": "output head"}
+
+
+def test_a_head_that_is_quantized_alone_after_its_model_is_not_tied_again():
+    quantize_(model := tiny_model(tie_word_embeddings=True), W8A8, filter_fn=tn.skip_head)
+    quantize_(model.get_output_embeddings(), W8A8)
+    head = model.lm_head.weight
+    model.tie_weights()
+    assert model.lm_head.weight is head and head.scheme == "w8a8"
+
+
+@pytest.mark.parametrize("again", [lambda m: m, lambda m: pickle.loads(pickle.dumps(m))])
+def test_layers_that_share_a_weight_load_a_weight_each(again):
+    model = again(quantized(sharing(3)))
+    model.load_state_dict(copy.deepcopy(quantized(sharing(3))).state_dict())
+    assert model[0].weight is model[2].weight
+    separate = quantized(nn.Sequential(*(nn.Linear(64, 64) for _ in range(3))))
+    model.load_state_dict(separate.state_dict())
+    assert all(torch.equal(a.weight, b.weight) for a, b in zip(model, separate, strict=True))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_parameter_without_a_shape_is_no_obstacle():
+    model = nn.Sequential(nn.Linear(64, 64))
+    model.ragged = nn.Parameter(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
+    quantize_(model, W8A8)
+    assert model[0].weight.scheme == "w8a8"

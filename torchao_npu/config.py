@@ -18,10 +18,9 @@ from .transforms import ROTATIONS, Transform, make_rotation
 
 # A dense factor of this size already costs as much per token as the layer that it serves.
 _MAX_BLOCK_SIZE = 4096
-
-
-class DefaultClip(float):
-    """A clip ratio that the user did not choose, so that calibration may look for a better one."""
+# Told by identity from a ratio that the user chose, since calibration may look for a better one.
+# A subclass of float would do that too, but YAML and `torch.load` refuse one.
+DEFAULT_CLIP = float("0.85")  # not a literal, which an interpreter may share with the user's
 
 
 @dataclass(frozen=True)
@@ -73,18 +72,25 @@ class BaseConfig(AOBaseConfig):
 class NPUW4A4Config(BaseConfig):
     """int4pack weights and per-token int4 activations, clipped at `clip_ratio` of their peak."""
 
-    clip_ratio: float = DefaultClip(0.85)
+    clip_ratio: float = DEFAULT_CLIP
 
     def __post_init__(self) -> None:
         super().__post_init__()
         ratio = self.clip_ratio
         if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
             raise ValueError(f"clip_ratio must be a number in (0, 1], not {ratio!r}.")
-        if not isinstance(ratio, DefaultClip):
-            object.__setattr__(self, "clip_ratio", float(ratio))
+        object.__setattr__(self, "clip_ratio", float(ratio))
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"clip_is_given": self.clip_ratio is not DEFAULT_CLIP}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Unpickling makes a new float of the default."""
+        is_given = state.pop("clip_is_given", state["clip_ratio"] != DEFAULT_CLIP)
+        self.__dict__.update(state if is_given else state | {"clip_ratio": DEFAULT_CLIP})
 
     def _formats(self, padded_width: int) -> tuple[Layout, int, float]:
-        return NPUInt4PackLayout(), 4, float(self.clip_ratio)
+        return NPUInt4PackLayout(), 4, self.clip_ratio
 
 
 @dataclass(frozen=True)
@@ -150,6 +156,11 @@ def scheme_for(config: BaseConfig, width: int) -> Scheme:
         block_size=config.block_size,
     )
     return Scheme(*config._formats(transform.padded_width if transform else width), transform)
+
+
+def can_be_cut(config: BaseConfig) -> bool:
+    """Whether its weights take a slice of their inputs at any usual place."""
+    return config.rotation is None and not isinstance(config, MarlinQQQConfig)
 
 
 def widened(config: BaseConfig) -> BaseConfig:

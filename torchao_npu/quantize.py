@@ -1,6 +1,5 @@
 """What `quantize_` does with our configs: quantize one weight, without data."""
 
-import re
 import warnings
 from functools import partial
 
@@ -10,7 +9,7 @@ from torch.nn.utils import parametrize
 from torchao.quantization.transform_module import register_quantize_module_handler
 from torchao.utils import TorchAOBaseTensor
 
-from .config import CONFIGS, BaseConfig, describe, scheme_for
+from .config import CONFIGS, BaseConfig, can_be_cut, describe, scheme_for
 from .kernels import FLOAT_DTYPES
 from .layers import Slot, Survey, current_survey, is_layer, weight_names
 from .layouts import has_values
@@ -111,23 +110,6 @@ def install_weight(slot: Slot, weight: Tensor) -> None:
         slot.module.extra_repr = partial(_linear_repr, slot.module)  # type: ignore[method-assign]
 
 
-def untie_from_embedding(survey: Survey, slot: Slot) -> None:
-    """Or transformers' `tie_weights()` would put the float embedding back in this slot."""
-    if not survey.is_tied_to_embedding(slot):
-        return
-    parts = slot.key.split(".")
-    for depth in range(len(parts)):
-        owner = survey.model.get_submodule(".".join(parts[:depth]))
-        key = ".".join(parts[depth:])
-        # Not tie_word_embeddings in the config, which governs the model's other ties too.
-        for table in ("_tied_weights_keys", "all_tied_weights_keys"):
-            if hasattr(type(owner), "tie_weights") and isinstance(
-                ties := getattr(owner, table, None), dict
-            ):
-                kept = (pair for pair in ties.items() if not any(re.match(p, key) for p in pair))
-                setattr(owner, table, dict(kept))
-
-
 def _linear_repr(module: nn.Linear) -> str:
     return f"{nn.Linear.extra_repr(module)}, scheme={getattr(module.weight, 'scheme', 'float')}"
 
@@ -141,26 +123,17 @@ def _quantize_module(
     for name in whole_module or [parameter_name]:
         slot = Slot(survey.paths[module], module, name)
         try:
-            if needs_quantizing(slot, config) and not stays_in_float(survey, slot):
+            if needs_quantizing(slot, config) and not survey.stays_in_float(
+                slot, can_be_cut(config)
+            ):
                 done.append((slot, _quantize_once(survey, slot, config)))
         except ValueError as error:
             kind = f"{type(module).__name__}({module.extra_repr()})"
             raise ValueError(f"Cannot quantize {printable(slot.key)} of {kind}: {error}.") from None
     for slot, weight in done:
         install_weight(slot, weight)
-        untie_from_embedding(survey, slot)
+        survey.settle_sharing(slot)
     return module
-
-
-def stays_in_float(survey: Survey, slot: Slot) -> bool:
-    """True, with a warning, for a selected layer that the model could not run quantized."""
-    if reason := survey.needing_floats.get(slot.module):
-        warnings.warn(
-            f"{printable(slot.name) or 'The layer'} stays in float, because {reason}; "
-            "filter_fn=torchao_npu.skip_head leaves such layers out.",
-            stacklevel=2,
-        )
-    return reason is not None
 
 
 def _quantize_once(survey: Survey, slot: Slot, config: BaseConfig) -> nn.Parameter:

@@ -8,9 +8,10 @@ from itertools import chain
 from torch import nn
 from torchao.quantization import FqnToConfig
 
-from .config import BaseConfig
+from .config import BaseConfig, can_be_cut
 from .layers import Slot, skip_head, slots, surveying
 from .tables import printable
+from .tensor import AffineQuantizedTensor
 
 Filter = Callable[[nn.Module, str], bool]
 
@@ -26,7 +27,7 @@ def chosen_configs(
     rules = config.fqn_to_config if isinstance(config, FqnToConfig) else {}
     patterns = [name for name in rules if name.startswith("re:")]
     configs = {}
-    with surveying(model):
+    with surveying(model) as survey:
         answers = {slot: _config_for(slot, config, patterns, filter_fn) for slot in slots(model)}
     for slot, chosen in answers.items():
         if isinstance(chosen, BaseConfig):
@@ -40,6 +41,14 @@ def chosen_configs(
     known |= {"_default", *(slot.key for slot in slots(model))}
     if unknown := [name for name in rules if not name.startswith("re:") and name not in known]:
         warnings.warn(f"FqnToConfig names {unknown[0]!r}, which the model lacks.", stacklevel=4)
+    configs = {
+        slot: chosen
+        for slot, chosen in configs.items()
+        if isinstance(slot.weight, AffineQuantizedTensor)
+        or not survey.stays_in_float(slot, can_be_cut(chosen))
+    }
+    if not configs:
+        raise ValueError("Every selected layer must stay in float.")
     return configs
 
 

@@ -5,6 +5,7 @@ import errno
 import pickle
 import warnings
 from collections import OrderedDict
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -298,3 +299,14 @@ def test_the_global_generator_is_left_alone():
     before = torch.get_rng_state()
     tn.calibrate_(model, W4A4, [data], effort="best", average_bits=6)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_pickled_config_keeps_a_ratio_that_was_set_to_the_default():
+    config = pickle.loads(pickle.dumps(tn.NPUW4A4Config(clip_ratio=0.85)))
+    tn.calibrate_(model := nn.Linear(64, 64), config, [torch.randn(600, 64)])
+    assert clips(model) == [0.85]
+
+
+def test_the_options_of_a_default_config_are_plain_values(tmp_path):
+    torch.save(options := asdict(tn.NPUW4A4Config()), tmp_path / "options.pt")
+    assert torch.load(tmp_path / "options.pt", weights_only=True) == options

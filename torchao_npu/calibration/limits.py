@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..config import BaseConfig, DefaultClip, NPUW4A4Config, NPUW8A8Config, widened
+from ..config import DEFAULT_CLIP, BaseConfig, NPUW4A4Config, NPUW8A8Config, widened
 from ..layers import Slot, is_layer, is_row_parallel
 from ..models.export_rules.ascend import takes_shift
 from ..models.parallel import config_for_shards
@@ -29,7 +29,7 @@ def _with_given_clip(recipe: Recipe) -> Recipe:
 
 def _given_clip(config: BaseConfig) -> float | None:
     ratio = getattr(config, "clip_ratio", None)
-    return None if isinstance(ratio, DefaultClip) else ratio
+    return None if ratio is DEFAULT_CLIP else ratio
 
 
 def limit_to_foldable(

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..config import BaseConfig, config_of, describe, scheme_for
 from ..layers import Slot, Survey
-from ..quantize import needs_quantizing, stays_in_float
+from ..quantize import needs_quantizing
 from ..tables import printable
 from ..tensor import AffineQuantizedTensor
 from ..tensor.spec import INPUT_FIELDS, fingerprint
@@ -43,8 +43,6 @@ def make_plan(
             finished = _is_finished(source, slot, config, recipe_for)
         except ValueError as error:
             raise ValueError(f"Cannot calibrate {printable(slot.key)}: {error}.") from None
-        if not finished and stays_in_float(survey, slot):
-            continue
         recipe = recipe_for(slot, config)
         key = survey.holders(slot)[0], recipe.kind, slot.transposed
         first = firsts.setdefault(key, slot)
@@ -56,10 +54,7 @@ def make_plan(
         else:
             plan.sharers.setdefault(first, []).append(slot)
     if not plan.recipes:
-        state = "is quantized already; start from the float model"
-        raise ValueError(
-            f"Every selected layer {state if plan.finished else 'must stay in float'}."
-        )
+        raise ValueError("Every selected layer is quantized already; start from the float model.")
     return plan
 
 

@@ -16,7 +16,7 @@ from ..layers import Slot, Survey
 from ..models.folding import fold_scales_
 from ..models.trace import evaluating, run_batch
 from ..progress import progress
-from ..quantize import install_weight, quantize_weight, untie_from_embedding
+from ..quantize import install_weight, quantize_weight
 from ..selection import Filter, chosen_configs
 from ..tables import printable
 from ..transforms import without_autocast
@@ -219,7 +219,7 @@ class _Run:
         shared = replace(record, note=f"shares the weight of {slot.name}", weights=0)
         for holder in (slot, *self.sharers.get(slot, ())):
             install_weight(holder, parameter)
-            untie_from_embedding(self.survey, holder)
+            self.survey.settle_sharing(holder)
             mark_as_calibrated(holder.module, holder.attribute, record.error is not None)
             self.report.append(record if holder is slot else replace(shared, name=holder.name))
 

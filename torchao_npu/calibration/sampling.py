@@ -74,6 +74,7 @@ def _draft(source: Source, device: torch.device) -> Iterator[None]:
         for slot in slots(source.model)
         if survey.reason_for_float(slot.module, slot.path) != "router"
         and slot.module not in survey.needing_floats
+        and slot.module not in survey.cut_layers
     ]
     small = sum(slot.weight.numel() for slot in layers) < _SMALL_MODEL_WEIGHTS
     config = NPUW8A8Config(rotation="kronecker") if small else MarlinQQQConfig(128)

@@ -1,6 +1,7 @@
 """What one walk over a model tells about each of its layers, and the filter that uses it."""
 
 import inspect
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ from functools import cached_property
 from torch import nn
 
 from .roles import gated_projections_of, heads_of, is_head, is_router, routers_of
-from .uses import direct_uses
+from .sharing import allow_separate_loading, remember_tie, untie, untie_remembered
+from .uses import CUT, direct_uses
 from .weights import Slot, memory_of, weight_names
 
 _ADAPTERS = {"lora_A", "lora_B"}
@@ -18,7 +20,7 @@ _GIVEN: ContextVar["Survey | None"] = ContextVar("survey", default=None)
 
 
 class Survey:
-    """A model's layers as they are now. It keeps no weight alive."""
+    """A model's layers as they are now. It keeps no float weight alive."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -33,6 +35,10 @@ class Survey:
                     self._holders[module, name].append(Slot(path, module, name))
         # What `quantize_` has made of them so far, by config and first holder.
         self.quantized: dict[Hashable, nn.Parameter] = {}
+        for holders in by_memory.values():
+            if len(holders) > 1 and self.is_tied_to_embedding(holders[0]):
+                for slot in holders:
+                    remember_tie(model, slot.module)
 
     def holders(self, slot: Slot) -> list[Slot]:
         """Every place that held the slot's weight, itself included."""
@@ -56,14 +62,44 @@ class Survey:
         """What `skip_head` says of this slot within `quantize_`."""
         return self.reason_for_float(slot.module, slot.path) is None
 
+    def stays_in_float(self, slot: Slot, can_be_cut: bool) -> bool:
+        """True, with a warning, for a selected layer that the model could not run quantized."""
+        if reason := self.needing_floats.get(slot.module):
+            advice = "filter_fn=torchao_npu.skip_head leaves such layers out"
+        elif not can_be_cut and (reason := self.cut_layers.get(slot.module)):
+            advice = "give it a W4A4, W4A8 or W8A8 config with rotation=None"
+        else:
+            return False
+        name = repr(slot.name) if slot.name else "The layer"
+        warnings.warn(f"{name} stays in float, because {reason}; {advice}.", stacklevel=2)
+        return True
+
+    def settle_sharing(self, slot: Slot) -> None:
+        """For a slot that has just been given its quantized weight."""
+        if self.is_tied_to_embedding(slot):
+            untie(self.model, slot)
+        else:
+            untie_remembered(slot.module)
+        if any(other != slot and other.weight is slot.weight for other in self.holders(slot)):
+            allow_separate_loading(self.model)
+
     @cached_property
     def needing_floats(self) -> dict[nn.Module, str]:
         """The layers with whose quantized weight the model would not run, and why."""
-        return {
-            layer: f"{type(owner).__name__} uses its weight directly: {operation}"
-            for owner, layer, operation in direct_uses(self.model)
-            if operation is not None
-        }
+        return {layer: reason for layer, is_cut, reason in self._uses if not is_cut}
+
+    @cached_property
+    def cut_layers(self) -> dict[nn.Module, str]:
+        """The same for a weight that cannot be cut between any two inputs, as a rotated one."""
+        return {layer: reason for layer, is_cut, reason in self._uses if is_cut}
+
+    @cached_property
+    def _uses(self) -> list[tuple[nn.Module, bool, str]]:
+        return [
+            (layer, use == CUT, f"{type(owner).__name__} uses its weight directly: {use}")
+            for owner, layer, use in direct_uses(self.model)
+            if use is not None
+        ]
 
     @cached_property
     def _heads(self) -> set[nn.Module]:

@@ -5,20 +5,27 @@ methods that it calls. A use needs floats only if a quantized weight is sure to 
 """
 
 import ast
-import inspect
 import re
-import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from .branches import Condition, conditions_of, is_ruled_out
+from .methods import Methods, running_methods
+
+# The one operation that some configs support and others do not.
+CUT = "cutting its inputs"
+
+_ANY = "*"
 _TRANSPOSES = {"T", "mT", "t", "transpose"}
 _CONVERSIONS = {
     *("bfloat16", "clone", "contiguous", "cpu", "cuda", "data", "detach", "float", "half"),
     *("to", "type", "type_as"),
 }
+_AXIS_ARGUMENT = {"chunk": 1, "narrow": 0, "split": 1}
 _SUPPORTED_METHOD = re.compile(
     r"chunk|copy_|data_ptr|dequantize|dim|div_|element_size|get_device|is_\w+|matmul|mm|mul_"
     r"|narrow|nelement|numel|permute|requires_grad_|size|split|stride"
@@ -34,72 +41,142 @@ class DirectUse(NamedTuple):
     float_operation: str | None  # what the owner does with it that needs floats, if anything
 
 
+class _Mention(NamedTuple):
+    path: tuple[str, ...]  # from the owner to the layer; empty if they are the same
+    float_operation: str | None
+    conditions: tuple[Condition, ...]
+
+
 def direct_uses(model: nn.Module) -> Iterator[DirectUse]:
+    named_by_parent: dict[nn.Module, frozenset[str]] = {}
     for owner in model.modules():
-        for path, operation in _uses_by(type(owner)).items():  # type: ignore[arg-type]
-            try:
-                layer = owner.get_submodule(path)
-            except AttributeError:  # a layer that only other configurations have
-                continue
-            if isinstance(layer, nn.Linear):
-                yield DirectUse(owner, layer, operation)
+        methods, mentions = _read(type(owner), named_by_parent.get(owner, frozenset()))  # type: ignore[arg-type]
+        named_by_parent |= dict.fromkeys(owner.children(), methods.named)
+        for path, operation, conditions in mentions:
+            never = any(is_ruled_out(each, owner, methods.assigned) for each in conditions)
+            for layer in _layers_at(owner, path):
+                yield DirectUse(owner, layer, None if never else operation)
+
+
+def _layers_at(owner: nn.Module, path: tuple[str, ...]) -> list[nn.Linear]:
+    """There are none where only other configurations have the layer."""
+    found = [owner]
+    for part in path:
+        children = (pair for module in found for pair in module._modules.items())
+        found = [child for name, child in children if part in (name, _ANY) and child is not None]
+    return [layer for layer in found if isinstance(layer, nn.Linear)]
 
 
 @lru_cache(maxsize=1024)
-def _uses_by(kind: type) -> dict[str, str | None]:
-    """By the path from a module of this class to the weight's layer, which may be empty."""
-    uses: dict[str, str | None] = {}
-    for tree in _forward_code(kind):
-        parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-        for node in parents:
-            if isinstance(node, ast.Attribute) and node.attr == "weight":
-                dotted = ast.unparse(node.value).replace("[", ".").replace("]", "")
-                root, _, path = dotted.partition(".")
-                if root == "self":
-                    uses[path] = uses.get(path) or _float_use(node, parents)
-    return uses
+def _read(kind: type, named_by_parent: frozenset[str]) -> tuple[Methods, list[_Mention]]:
+    methods = running_methods(kind, named_by_parent)
+    return methods, [each for tree in methods.trees for each in _Method(tree).mentions()]
 
 
-def _forward_code(kind: type) -> Iterator[ast.AST]:
-    """`forward` and the methods that it names, as far as they mention a weight and have source."""
-    waiting, seen = ["forward"], {"forward"}
-    while waiting:
-        method: Any = inspect.getattr_static(kind, waiting.pop(), None)
-        if not inspect.isfunction(method):
-            continue
-        names = getattr(getattr(inspect.unwrap(method), "__code__", None), "co_names", ())
-        waiting += sorted(set(names) - seen)
-        seen.update(names)
-        if "weight" in names:
-            try:
-                yield ast.parse(textwrap.dedent(inspect.getsource(method)))
-            except (OSError, SyntaxError):
+class _Method:
+    def __init__(self, tree: ast.AST) -> None:
+        self.parents = {kid: node for node in ast.walk(tree) for kid in ast.iter_child_nodes(node)}
+        self.names = [node for node in self.parents if isinstance(node, ast.Name)]
+        stores = [name for name in self.names if isinstance(name.ctx, ast.Store)]
+        counts = Counter(name.id for name in stores)
+        # Only a variable that is set once is sure to hold what it was given.
+        self.bindings = {name.id: name for name in stores if counts[name.id] == 1}
+
+    def mentions(self) -> Iterator[_Mention]:
+        for node in self.parents:
+            if not (isinstance(node, ast.Attribute) and node.attr == "weight"):
                 continue
+            if (path := self._path(node.value)) is not None:
+                yield _Mention(path, None, ())
+                for operation, place in self._float_uses(node, flipped=False):
+                    around = (c for at in (node, place) for c in conditions_of(at, self.parents))
+                    yield _Mention(path, operation, tuple(around))
+
+    def _path(self, node: ast.AST, visited: tuple[str, ...] = ()) -> tuple[str, ...] | None:
+        """From `self` to the modules that an expression may stand for."""
+        match node:
+            case ast.Name(id="self"):
+                return ()
+            case ast.Attribute(value=holder, attr=part):
+                pass
+            case ast.Subscript(value=holder, slice=index):
+                part = str(index.value) if isinstance(index, ast.Constant) else _ANY
+            case ast.Name(id=name) if name in self.bindings and name not in visited:
+                visited += (name,)
+                match self.parents[self.bindings[name]]:
+                    case ast.Assign(value=value):
+                        return self._path(value, visited)
+                    case ast.For(iter=holder) | ast.comprehension(iter=holder):
+                        part = _ANY
+                    case _:
+                        return None
+            case _:
+                return None
+        return None if (start := self._path(holder, visited)) is None else (*start, part)
+
+    def _float_uses(self, node: ast.AST, flipped: bool) -> Iterator[tuple[str, ast.AST]]:
+        """Follows the weight through expressions and variables. `flipped` if it reads (in, out)."""
+        user = self.parents[node]
+        outer = self.parents.get(user)
+        call = outer if isinstance(outer, ast.Call) and outer.func is user else None
+        match user:
+            case ast.Attribute(attr=name) if name in _TRANSPOSES | _CONVERSIONS:
+                yield from self._float_uses(call or user, flipped ^ (name in _TRANSPOSES))
+            case ast.Attribute(attr=name) if call and name in _AXIS_ARGUMENT:
+                if _axis(call, _AXIS_ARGUMENT[name]) != int(flipped):
+                    yield CUT, node
+            case ast.Subscript(slice=index) if index is not node:
+                if (axes := _sliced_axes(index)) is None:
+                    yield "indexing", node
+                    return
+                yield from self._float_uses(user, flipped)
+                if int(not flipped) in axes:
+                    yield CUT, node
+            case ast.List() | ast.Tuple() if isinstance(outer, ast.Call):
+                yield from self._float_uses(user, flipped)
+            case ast.Assign(targets=[ast.Name(id=name)]) if name in self.bindings:
+                for read in (n for n in self.names if n.id == name and n.lineno > user.lineno):
+                    yield from self._float_uses(read, flipped)
+            case _ if operation := _float_operation(user, node, flipped):
+                yield operation, node
 
 
-def _float_use(node: ast.AST, parents: dict[ast.AST, ast.AST], flipped: bool = False) -> str | None:
-    """Follows the weight outwards through its expression. `flipped` if it now reads (in, out)."""
-    match user := parents[node]:
-        case ast.Attribute(attr=name) if name in _TRANSPOSES | _CONVERSIONS:
-            call = parents[user]
-            result = call if isinstance(call, ast.Call) and call.func is user else user
-            return _float_use(result, parents, flipped ^ (name in _TRANSPOSES))
+def _float_operation(user: ast.AST, weight: ast.AST, flipped: bool) -> str | None:
+    match user:
         case ast.Attribute(attr=name):
             supported = _SUPPORTED_METHOD.fullmatch(name)
             return name if callable(getattr(Tensor, name, None)) and not supported else None
         case ast.BinOp(op=ast.MatMult()):
-            return None if (user.right is node) == flipped else "a matmul along its outputs"
+            return None if (user.right is weight) == flipped else "a matmul along its outputs"
         case ast.BinOp() | ast.UnaryOp(op=ast.USub()):
             return "arithmetic"
-        case ast.Subscript(slice=index) if index is not node:
-            parts = index.elts if isinstance(index, ast.Tuple) else [index]
-            return None if all(isinstance(part, ast.Slice) for part in parts) else "indexing"
-        case ast.List() | ast.Tuple() if isinstance(parents[user], ast.Call):
-            return _float_use(user, parents, flipped)
-        case ast.Call(func=ast.Attribute(attr="matmul" | "mm"), args=[*_, last]) if last is node:
+        case ast.Call(func=ast.Attribute(attr="matmul" | "mm"), args=[*_, last]) if last is weight:
             return None if flipped else "a matmul along its outputs"
         case ast.Call(func=ast.Attribute(attr="linear")) if flipped:
             return "a matmul along its outputs"
         case ast.Call(func=ast.Attribute(attr=name)) if _FLOAT_FUNCTION.fullmatch(name):
             return name
+        case ast.Call(func=ast.Name(id="unreadable")):
+            return "code without source"
     return None
+
+
+def _sliced_axes(index: ast.expr) -> set[int] | None:
+    """The axes of a matrix that `index` shortens; None if it does more than take a block."""
+    parts = index.elts if isinstance(index, ast.Tuple) else [index]
+    axes = set()
+    for axis, part in enumerate(parts):
+        if isinstance(part, ast.Slice) and part.step is None:
+            axes |= {axis} if part.lower or part.upper else set()
+        elif not (isinstance(part, ast.Constant) and part.value is ...):
+            return None
+    return axes
+
+
+def _axis(call: ast.Call, position: int) -> int | None:
+    """The axis of a matrix that a call names; None if it is computed."""
+    given = [*call.args[position:], *(word.value for word in call.keywords if word.arg == "dim")]
+    try:
+        return ast.literal_eval(given[0]) % 2 if given else 0
+    except (TypeError, ValueError):
+        return None

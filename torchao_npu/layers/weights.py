@@ -81,7 +81,8 @@ def slots(model: nn.Module) -> Iterator[Slot]:
 
 def memory_of(tensor: Tensor) -> Hashable:
     """Equal for two living tensors exactly if they are one weight under two names."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested
+    if not is_plain or tensor.layout is not torch.strided:
         return id(tensor)
     if not (address := tensor.data_ptr()):  # empty, or on the meta device
         return id(tensor)

@@ -55,5 +55,5 @@ def _describe(slot: Slot, survey: Survey) -> LayerSummary:
         backend, reason = choose_backend(weight.device)
         kernel = backend.route(weight.token_rule(), weight.packed_weight(), weight.dtype)
         return LayerSummary(name, weight.scheme, weight.nbytes, kernel, reason or "")
-    why = survey.reason_for_float(module, slot.path) or "not selected"
-    return LayerSummary(name, "float", weight.nbytes, "torch", why)
+    why = survey.reason_for_float(module, slot.path) or survey.cut_layers.get(module)
+    return LayerSummary(name, "float", weight.nbytes, "torch", why or "not selected")
