@@ -78,7 +78,7 @@ def _locked(folder: Path, scratch: Path) -> Iterator[None]:
     lock = FileLock(scratch / _LOCK, timeout=0)
     try:
         lock.acquire()
-    except Timeout:
+    except (Timeout, FileNotFoundError):  # the second, if its holder has just removed `scratch`
         raise FileExistsError(
             f"Another save is writing {folder}; wait for it to end, or choose another folder."
         ) from None
