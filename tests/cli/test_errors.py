@@ -117,3 +117,18 @@ def test_generate_takes_a_vanishing_temperature_as_zero(float_folder, capsys):
 def test_a_mistake_is_named(float_folder, capsys, line, cause):
     assert cli.main([word.format(float_folder) for word in line]) == 1
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "form", "advice"),
+    [
+        ("--scheme w4a8", "ascend", "use --scheme w4a4 or w8a8"),
+        ("--scheme w4a4", "qqq", "quantize it with --scheme qqq"),
+        ("--scheme w8a8 --head int8", "ascend", "quantize without --head"),
+        ("--scheme qqq --rotation none --head int8", "qqq", "quantize without --head"),
+    ],
+)
+def test_an_export_advises_in_options(float_folder, tmp_path, capsys, options, form, advice):
+    assert cli.main(["quantize", str(float_folder), str(tmp_path / "a"), *options.split()]) == 0
+    assert cli.main(["export", str(tmp_path / "a"), str(tmp_path / "b"), "--format", form]) == 1
+    assert advice in capsys.readouterr().err

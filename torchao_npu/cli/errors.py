@@ -17,9 +17,15 @@ _REFUSALS = (ValueError, OSError, ImportError, NotImplementedError)
 # The library's messages name its arguments, which a command has as options.
 _OPTIONS = {
     r"^(?=average_bits\b)": "--average-bits: ",
-    r"(?<= )exportable=True\b": "--exportable",
+    r"(?<![^ ])exportable=True( \(quantize --exportable\))?": "--exportable",
     r"(?<= )tensor_parallel_size=": "--tensor-parallel-size ",
     r"(?<=use )rotation=None\b": "--rotation none",
+    r"(?<=use )rotation='kronecker'": "--rotation kronecker",
+    r"(?<=use )NPUW4A4Config or NPUW8A8Config\b": "--scheme w4a4 or w8a8",
+    r"(?<=with )MarlinQQQConfig\b|(?<=use )group_size=None\b": "--scheme qqq",
+    r"(?<=quantize )with skip_head\b": "without --head",
+    r"(?<=leave out )average_bits\b": "--average-bits",
+    r"^batches=None\b": "--calibration self",
 }
 
 

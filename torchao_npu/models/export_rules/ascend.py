@@ -10,7 +10,7 @@ from ...tensor import AffineQuantizedTensor
 from ...transforms import server_shape
 from ..sites import NormSite
 from ..wiring import Wiring
-from .common import RECALIBRATE
+from .common import RECALIBRATE, check_not_head
 
 FLOAT = "FLOAT"
 W8A8_DYNAMIC = "W8A8_DYNAMIC"
@@ -40,6 +40,7 @@ def move_shifts_to_norms(state: dict[str, Any], wiring: Wiring) -> None:
 def layer_type(slot: Slot, weight: Any) -> str:
     if not isinstance(weight, AffineQuantizedTensor):
         return FLOAT
+    check_not_head(slot)
     spec, mixes = weight.spec, weight.token_rule().mixes
     bits = (weight.layout.bits, spec.activation_bits)
     if bits not in ((4, 4), (8, 8)) or weight.layout.grouped:

@@ -6,10 +6,14 @@ from ...tensor import AffineQuantizedTensor
 RECALIBRATE = "calibrate with exportable=True (quantize --exportable)"
 
 
-def check_storable(slot: Slot, weight: AffineQuantizedTensor, has_bias: bool) -> None:
-    """`weight` is the slot's, after its scales and shift have moved to wherever they can."""
+def check_not_head(slot: Slot) -> None:
+    """For a quantized layer. It comes first, since no other advice would help a head."""
     if is_head(slot.path):
         raise ValueError("servers keep the output head in float; quantize with skip_head")
+
+
+def check_storable(slot: Slot, weight: AffineQuantizedTensor, has_bias: bool) -> None:
+    """`weight` is the slot's, after its scales and shift have moved to wherever they can."""
     if slot.transposed:
         raise ValueError("the format has no place for a weight that is stored transposed")
     if weight.spec.padded_width != weight.spec.in_features:

@@ -6,6 +6,7 @@ from typing import Any
 from ...layers import Slot, is_layer
 from ...layouts import GROUP_SIZE, MarlinQQQLayout
 from ...tensor import AffineQuantizedTensor
+from .common import check_not_head
 
 
 def group_size_for(weights: Iterable[AffineQuantizedTensor]) -> int:
@@ -23,6 +24,7 @@ def check_layer(slot: Slot, weight: Any, group_size: int) -> None:
         raise ValueError("the format has no experts")
     if not isinstance(weight, AffineQuantizedTensor):
         raise ValueError("it is in float, but the format has every layer but the head in 4 bits")
+    check_not_head(slot)
     if (weight.layout.bits, weight.spec.activation_bits) != (4, 8):
         raise ValueError(f"it is {weight.scheme}; quantize it with MarlinQQQConfig")
     if weight.token_rule().mixes:
