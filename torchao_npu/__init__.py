@@ -24,6 +24,7 @@ from .models import (
     unfuse_norms_,
 )
 from .nn import LinearQuant, RMSNorm, SplitLinear
+from .pipeline import quantize_folder
 from .tensor import AffineQuantizedTensor, QuantizedActivation
 
 __version__ = "0.1.0"
@@ -51,6 +52,7 @@ __all__ = [
     "load_qqq",
     "merge_adapter_",
     "quantization_config",
+    "quantize_folder",
     "rotate_",
     "save_pretrained",
     "skip_head",

@@ -114,7 +114,7 @@ def _linear_repr(module: nn.Linear) -> str:
     return f"{nn.Linear.extra_repr(module)}, scheme={getattr(module.weight, 'scheme', 'float')}"
 
 
-def _quantize_module(
+def quantize_module_(
     module: nn.Module, config: BaseConfig, *, parameter_name: str = "weight"
 ) -> nn.Module:
     survey = current_survey(module)
@@ -166,4 +166,4 @@ def _quantize_slot(slot: Slot, config: BaseConfig) -> AffineQuantizedTensor:
 
 
 for _config in CONFIGS:
-    register_quantize_module_handler(_config)(_quantize_module)
+    register_quantize_module_handler(_config)(quantize_module_)

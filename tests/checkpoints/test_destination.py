@@ -144,10 +144,10 @@ def test_a_command_keeps_the_files_of_a_project(command, line, tmp_path):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "generation_config.json"])
 def test_nothing_is_replaced_without_overwrite(write, name, tmp_path):
-    put(tmp_path, {name: "mine"})
+    put(tmp_path, mine := {name: '{"model_type": "mine"}'})
     with pytest.raises(FileExistsError, match=f"{name} would be replaced.*overwrite=True"):
         write(tmp_path, tokenizer=tiny_tokenizer())
-    assert contents(tmp_path) == {name: "mine"}
+    assert contents(tmp_path) == mine
 
 
 def test_a_tokenizer_may_be_saved_first(write, tmp_path):
@@ -361,6 +361,17 @@ def test_recovery_may_itself_be_killed_at_any_step(tmp_path):
             replace(folder, overwrite=False)
         assert contents(folder) == OLD_MODEL
     assert step > 10
+
+
+def test_a_writer_that_finds_the_lock_vanishing_is_refused(tmp_path, monkeypatch):
+    def open_after_the_holder_has_tidied_up(path, *arguments, real=os.open, **options):
+        if Path(path).name == "lock" and Path(path).parent.exists():
+            Path(path).parent.rmdir()
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", open_after_the_holder_has_tidied_up)
+    with pytest.raises(FileExistsError, match="Another save is writing"):
+        replace(tmp_path / "out")
 
 
 def test_a_reader_puts_the_old_model_back_too(tmp_path):

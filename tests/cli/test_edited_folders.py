@@ -10,7 +10,7 @@ from transformers import ByT5Tokenizer, GPT2Tokenizer
 
 from torchao_npu import cli
 from torchao_npu.checkpoints.loading import load_tokenizer
-from torchao_npu.cli.models import needed_tokenizer
+from torchao_npu.checkpoints.tokenizer import needed_tokenizer
 
 
 @pytest.fixture(scope="module")

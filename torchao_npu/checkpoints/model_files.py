@@ -53,6 +53,14 @@ def weight_files(folder: Path) -> set[Path]:
     return _existing(folder, names)
 
 
+def has_foreign_config(folder: Path) -> bool:
+    """Whether the folder has a config.json with no weights beside it, which names no model."""
+    if not (folder / "config.json").is_file() or weight_files(folder):
+        return False
+    config = _json_or_none(folder / "config.json")
+    return not (isinstance(config, dict) and "model_type" in config)
+
+
 def named_weights(folder: Path) -> str | None:
     """The file that config.json names in place of the usual ones, without an index's suffix."""
     config = _json_or_none(folder / "config.json")

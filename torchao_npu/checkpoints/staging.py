@@ -45,9 +45,15 @@ class Destination:
     def take_source(self, source: Path) -> None:
         """Have the files of `source` come along, all but its weights, and keep it from harm."""
         check_not_source(self.given, source)
+        if (adapter := source / model_files.ADAPTER_CONFIG).exists():
+            raise ValueError(
+                f"{source} holds an adapter beside its weights; load it in Python, call "
+                f"merge_adapter_ and save it, or move {adapter.name} away to do without."
+            )
         self.source, self._companions = source, companion_files(source, self.folder)
         self.protect(*(source / name for name in self._companions))
         self._check_room_for([Path("config.json"), *self._companions])
+        self.check_vacant()
 
     def protect(self, *inputs: Path) -> None:
         """Refuse to replace these files, which the run reads."""
@@ -57,6 +63,11 @@ class Destination:
     def check_vacant(self) -> None:
         if not self.overwrite and model_files.weight_files(self.folder):
             raise self._occupied(f"{self.given} already holds a model")
+        if model_files.has_foreign_config(self.folder):
+            raise FileExistsError(
+                f"{self.given / 'config.json'} is not a model's, and the model needs that name; "
+                "move it away, or choose another folder."
+            )
 
     @contextmanager
     def staged(self) -> Iterator[Path]:

@@ -1,5 +1,6 @@
 """Opening a folder's tokenizer, which transformers would also do with half of its files."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,26 @@ def load_tokenizer(folder: Path) -> Any:
         raise
     _check_vocabulary(tokenizer, folder)
     _check_chat_templates(tokenizer, folder)
+    return tokenizer
+
+
+def tokenizer_to_copy(folder: Path) -> Any:
+    """None if the folder has none. One that does not fit is no reason to lose a good model."""
+    if (tokenizer := load_tokenizer(folder)) is not None:
+        config = load_config(folder)
+        try:
+            check_fits(tokenizer, config, folder)
+        except ValueError as error:
+            warnings.warn(str(error), stacklevel=1)
+    return tokenizer
+
+
+def needed_tokenizer(folder: Path) -> Any:
+    if (tokenizer := load_tokenizer(folder)) is None:
+        raise FileNotFoundError(
+            f"{folder} has no tokenizer; add one with tokenizer.save_pretrained(folder)."
+        )
+    check_fits(tokenizer, load_config(folder), folder)
     return tokenizer
 
 

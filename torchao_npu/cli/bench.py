@@ -25,10 +25,11 @@ from ..layers import skip_head
 from ..models.caches import context_length
 from ..models.copies import twin
 from ..models.fusion import fuse_where_possible_
+from ..models.heads import check_language_model, quantize_output_head_
 from ..progress import progress
 from ..tables import format_bytes, format_table
 from . import options, quantizing
-from .models import check_language_model, open_folder
+from .models import open_folder
 
 # (N, K) of SmolLM2-135M's and of Llama-3-8B's layers.
 _SHAPES = [(1536, 576), (4096, 4096), (14336, 4096), (4096, 14336)]
@@ -152,7 +153,7 @@ def _model(arguments: argparse.Namespace, about: dict[str, Any]) -> tuple[list[A
             models[name := f"{name}, fused norms"] = latest = fused
         if arguments.head == "int8":
             models[f"{name}, int8 head"] = latest = twin(latest)
-            quantizing.quantize_head(arguments, latest)
+            quantize_output_head_(latest, quantizing.HEADS["int8"])
     sizes = arguments.prompt_tokens, arguments.new_tokens, arguments.rounds
     speeds = time_models(models, *sizes, arguments.compile)
     rows = (

@@ -8,13 +8,14 @@ from typing import Any
 
 from ..checkpoints.kinds import load_model
 from ..checkpoints.loading import load_config
-from ..checkpoints.tokenizer import vocabulary_size
+from ..checkpoints.tokenizer import needed_tokenizer, vocabulary_size
 from ..evaluation.perplexity import evaluate
 from ..evaluation.text import stream_windows
 from ..models.caches import context_length
+from ..models.heads import check_language_model
 from ..progress import progress
 from . import options
-from .models import check_language_model, needed_tokenizer, open_folder
+from .models import open_folder
 
 _LINES = {
     "perplexity": "perplexity: {:.3f}",

@@ -4,8 +4,8 @@ import argparse
 
 from ..checkpoints import export_ascend, export_qqq
 from ..checkpoints.kinds import is_quantized, load_model
+from ..checkpoints.tokenizer import tokenizer_to_copy
 from . import options
-from .models import tokenizer_to_copy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 
 from ..checkpoints.loading import load_config
+from ..checkpoints.tokenizer import needed_tokenizer
 from ..evaluation.text_files import is_whole_text
 from ..models.caches import context_length
 from ..models.fusion import fuse_where_possible_
+from ..models.heads import check_language_model
+from ..pipeline import load_quantized
 from . import options, quantizing, schemes
-from .models import check_language_model, needed_tokenizer, open_folder, print_size_and_kernels
+from .models import open_folder, print_size_and_kernels
 
 # Dividing logits by less would overflow, and picks the likeliest token anyway.
 _LEAST_TEMPERATURE = 1e-5
@@ -43,9 +46,10 @@ def run(arguments: argparse.Namespace) -> None:
     length, context = inputs["input_ids"].shape[1], context_length(load_config(folder))
     if length >= context:
         raise ValueError(f"The prompt has {length} tokens, but the model's context is {context}.")
-    dtype = options.running_dtype(arguments)
-    prepare = quantizing.float_model if arguments.scheme == "float" else quantizing.quantized_model
-    model = prepare(arguments, folder, dtype)
+    chosen = quantizing.chosen_options(arguments, options.running_dtype(arguments))
+    model, report = load_quantized(folder, quantizing.chosen_config(arguments, folder), chosen)
+    if report is not None:
+        print(report.totals())
     check_language_model(model, arguments.model)
     model.to(arguments.device)
     fuse_where_possible_(model)

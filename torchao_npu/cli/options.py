@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.model_files import ADAPTER_CONFIG
 from ..checkpoints.staging import Destination, check_not_source, claimed
 from ..devices import usable_device
 from ..extras import require
@@ -68,11 +67,6 @@ def source_and_output(
                 f"{given} is not empty; choose another folder, or pass --overwrite."
             )
         source = open_folder(name)
-        if (source / ADAPTER_CONFIG).exists():
-            raise ValueError(
-                f"{name} holds an adapter beside its weights; load it in Python, call "
-                f"merge_adapter_ and save it, or move {ADAPTER_CONFIG} away to do without."
-            )
         out.take_source(source)
         yield source, out
 

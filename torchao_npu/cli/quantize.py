@@ -2,13 +2,11 @@
 
 import argparse
 import time
-import warnings
-from pathlib import Path
 
-from ..checkpoints import save_pretrained
-from ..checkpoints.unplaced import carried_tensors
+from .. import heap
+from ..pipeline import write_quantized
 from . import options, quantizing, schemes
-from .models import print_size_and_kernels, tokenizer_to_copy
+from .models import print_size_and_kernels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,19 +16,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    chosen = quantizing.chosen_options(arguments, options.DTYPES.get(arguments.dtype))
+    heap.bypass_for_large_tensors()  # it lasts for the process, so the library leaves it to us
     with options.source_and_output(arguments.model, arguments) as (folder, out):
-        if arguments.calibration and arguments.calibration.lower() != "self":
-            out.protect(Path(arguments.calibration))
-        tokenizer = tokenizer_to_copy(folder)
         start = time.perf_counter()
-        model = quantizing.quantized_model(arguments, folder, options.DTYPES.get(arguments.dtype))
-        if arguments.offline_rotation and (carried := carried_tensors(model, folder)):
-            warnings.warn(
-                f"{carried[0]} and the other tensors that transformers does not load are copied "
-                "unrotated, so they no longer fit the model; leave out --offline-rotation if "
-                "your server uses them.",
-                stacklevel=1,
-            )
-        save_pretrained(model, out, tokenizer=tokenizer)
+        config = quantizing.chosen_config(arguments, folder)
+        model, report = write_quantized(folder, out, config, chosen)
+    if report is not None:
+        print(report.totals())
     print_size_and_kernels(model)
     print(f"saved to {arguments.out} in {time.perf_counter() - start:.0f} s")

@@ -1,4 +1,4 @@
-"""Carrying out the arguments that say how to quantize."""
+"""Turning the arguments that say how to quantize into a config and the pipeline's options."""
 
 import argparse
 import warnings
@@ -7,101 +7,59 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchao.quantization import FqnToConfig, quantize_
+from torchao.quantization import FqnToConfig
 
-from .. import heap
-from ..calibration import Source, calibrate_streamed
-from ..checkpoints.kinds import check_not_foreign, is_quantized, load_model
-from ..checkpoints.streaming import StreamedModel
+from ..checkpoints.kinds import check_not_foreign, is_quantized
+from ..checkpoints.loading import load_config, open_empty
 from ..config import SCHEMES, BaseConfig, NPUW8A8Config
-from ..evaluation.text import read_windows
 from ..layers import skip_head, slots, surveying
-from ..models import rotate_
-from ..models.caches import context_length
-from ..models.parallel import for_tensor_parallel
-from ..models.rotation import untie_head_
-from ..progress import progress
-from .models import check_language_model, needed_tokenizer
-from .schemes import CALIBRATION_WINDOW, CALIBRATION_WINDOWS
+from ..pipeline import CALIBRATION_WINDOWS, Options
 
-_CALIBRATING = ("calibration", "effort", "average_bits", "exportable")
-_CHOICES = ("scheme", "rotation", "skip", "layer", "offline_rotation", *_CALIBRATING)
+HEADS = {"int8": NPUW8A8Config(rotation="kronecker")}
+_CHOICES = (
+    *("scheme", "rotation", "skip", "layer", "offline_rotation"),
+    *("calibration", "effort", "average_bits", "exportable"),
+)
 
 
-def quantized_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dtype | None) -> Any:
-    """The model in `folder`, on the CPU, quantized as the arguments say."""
-    asked = arguments.tensor_parallel_size > 1 or any(getattr(arguments, n) for n in _CHOICES)
-    if asked or arguments.command == "quantize":
-        check_not_foreign(folder)
-    if arguments.command == "quantize":  # `generate` would pay for it with every large activation
-        heap.bypass_for_large_tensors()
-    source = StreamedModel(folder, dtype)
-    if asked or not is_quantized(folder):
-        _quantize_layers(arguments, folder, source)
-        source.load(source.model)  # the layers that stay in float
-    quantize_head(arguments, source.model)
-    return source.model
-
-
-def float_model(arguments: argparse.Namespace, folder: Path, dtype: torch.dtype | None) -> Any:
-    """For --scheme float, under which only the head may be quantized."""
-    if is_quantized(folder):
-        raise ValueError(f"{arguments.model} is quantized; --scheme float needs a float model.")
-    for name in (name for name in _CHOICES if name != "scheme" and getattr(arguments, name)):
-        option = name.replace("_", "-")
-        warnings.warn(f"--{option} has no effect with --scheme float.", stacklevel=1)
-    quantize_head(arguments, model := load_model(folder, dtype))
-    return model
-
-
-def quantize_head(arguments: argparse.Namespace, model: Any) -> None:
-    if arguments.head == "int8":
-        check_language_model(model, arguments.model)
-        quantize_(model.get_output_embeddings(), NPUW8A8Config(rotation="kronecker"))
-        untie_head_(model)
-
-
-def _quantize_layers(arguments: argparse.Namespace, folder: Path, source: StreamedModel) -> None:
+def chosen_options(arguments: argparse.Namespace, dtype: torch.dtype | None) -> Options:
     if arguments.exportable and arguments.head == "int8":
         raise ValueError("Servers keep the output head in float; leave out --head int8.")
-    model, batches = source.model, None
-    config = FqnToConfig(_layer_configs(arguments, model))
-    if (arguments.calibration or "self").lower() != "self":
-        window = min(CALIBRATION_WINDOW, context_length(model.config))
-        path = Path(arguments.calibration)
-        count = arguments.calibration_windows or CALIBRATION_WINDOWS
-        batches = read_windows(path, needed_tokenizer(folder), window, count).split(1)
-    elif arguments.calibration_windows:
+    options = Options(
+        calibration=arguments.calibration,
+        calibration_windows=arguments.calibration_windows or CALIBRATION_WINDOWS,
+        effort=arguments.effort,
+        average_bits=arguments.average_bits,
+        exportable=arguments.exportable,
+        tensor_parallel_size=arguments.tensor_parallel_size,
+        head=HEADS.get(arguments.head),
+        offline_rotation=arguments.offline_rotation,
+        dtype=dtype,
+        device=arguments.device,
+        seed=arguments.seed,
+    )
+    if arguments.calibration_windows and options.text_file is None:
         warnings.warn(
             "--calibration-windows has no effect without --calibration FILE.", stacklevel=1
         )
-    if arguments.offline_rotation:
-        source.load_for_good()
-        rotate_(model, batches, arguments.seed)
-    static = any(getattr(each, "static", False) for each in config.fqn_to_config.values())
-    if static or any(getattr(arguments, name) for name in _CALIBRATING):
-        report = calibrate_streamed(
-            Source(model, source.load, source.release, source.keeping_only),
-            config,
-            batches,
-            None,
-            effort=arguments.effort or "fast",
-            average_bits=arguments.average_bits,
-            exportable=arguments.exportable,
-            tensor_parallel_size=arguments.tensor_parallel_size,
-            device=arguments.device,
-            seed=arguments.seed,
-        )
-        print(report.totals())
-        return
-    configs = for_tensor_parallel(model, config, arguments.tensor_parallel_size).fqn_to_config
-    chosen = {slot.module: configs[slot.name] for slot in slots(model) if slot.name in configs}
-    # Within one survey, layers that share a weight share the result, and errors name their layer.
-    with surveying(model):
-        for module, each in progress(chosen.items(), "Quantizing", "layer"):
-            source.load(module)
-            quantize_(module.to(arguments.device), each, lambda _, name: not name)
-            source.release(module.cpu())
+    return options
+
+
+def chosen_config(arguments: argparse.Namespace, folder: Path) -> FqnToConfig | None:
+    """None if the layers are to stay as they were saved."""
+    given = [name for name in _CHOICES if getattr(arguments, name)]
+    if arguments.scheme == "float":
+        if is_quantized(folder):
+            raise ValueError(f"{arguments.model} is quantized; --scheme float needs a float model.")
+        given.remove("scheme")
+        for name in given:
+            option = name.replace("_", "-")
+            warnings.warn(f"--{option} has no effect with --scheme float.", stacklevel=1)
+        return None
+    if not given and arguments.tensor_parallel_size == 1 and is_quantized(folder):
+        return None
+    check_not_foreign(folder)
+    return FqnToConfig(_layer_configs(arguments, open_empty(folder, load_config(folder))))
 
 
 def _layer_configs(arguments: argparse.Namespace, model: Any) -> OrderedDict[str, BaseConfig]:

@@ -4,9 +4,8 @@ import argparse
 import re
 
 from ..config import SCHEMES
+from ..pipeline import CALIBRATION_WINDOW, CALIBRATION_WINDOWS
 from .options import add_parallel_size, at_least
-
-CALIBRATION_WINDOW, CALIBRATION_WINDOWS = 512, 32
 
 
 def add_arguments(parser: argparse.ArgumentParser, *more_schemes: str) -> None:

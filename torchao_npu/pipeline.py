@@ -1,0 +1,209 @@
+"""From a float model's folder to a quantized one's, with one float block in memory at a time."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchao.quantization import FqnToConfig
+
+from .calibration import Source, calibrate_streamed
+from .calibration.report import Report
+from .checkpoints import save_pretrained
+from .checkpoints.kinds import check_not_foreign
+from .checkpoints.loading import find_folder
+from .checkpoints.staging import Destination, check_not_source, claimed
+from .checkpoints.streaming import StreamedModel
+from .checkpoints.tokenizer import needed_tokenizer, tokenizer_to_copy
+from .checkpoints.unplaced import carried_tensors
+from .config import BaseConfig
+from .devices import usable_device
+from .evaluation.text import read_windows
+from .layers import slots, surveying
+from .models import for_tensor_parallel, rotate_
+from .models.caches import context_length
+from .models.heads import quantize_output_head_
+from .progress import progress
+from .quantize import quantize_module_
+from .selection import Filter
+
+CALIBRATION_WINDOW, CALIBRATION_WINDOWS = 512, 32
+
+Calibration = str | os.PathLike[str] | Iterable[Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keywords of `quantize_folder`, which describes them."""
+
+    filter_fn: Filter | None = None
+    calibration: Calibration = None
+    calibration_windows: int = CALIBRATION_WINDOWS
+    effort: str | None = None
+    average_bits: float | None = None
+    exportable: bool = False
+    tensor_parallel_size: int = 1
+    head: BaseConfig | None = None
+    offline_rotation: bool = False
+    dtype: torch.dtype | None = None
+    device: torch.device | str = "cpu"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.calibration, str) and not self.calibration.strip():
+            raise ValueError("calibration is empty; give a text file, batches, 'self' or None.")
+        if type(count := self.calibration_windows) is not int or count < 1:
+            raise ValueError(f"calibration_windows must be a positive integer, not {count!r}.")
+        if not isinstance(self.head, BaseConfig | None):
+            raise TypeError(f"head must be a config such as NPUW8A8Config(), not {self.head!r}.")
+        if self.exportable and self.head is not None:
+            raise ValueError("Servers keep the output head in float; leave out head.")
+
+    @property
+    def text_file(self) -> Path | None:
+        given = self.calibration
+        if isinstance(given, str):
+            return None if given.lower() == "self" else Path(given)
+        return Path(given) if isinstance(given, os.PathLike) else None
+
+    @property
+    def ask_for_calibration(self) -> bool:
+        given = (self.calibration, self.effort, self.average_bits)
+        return self.exportable or any(each is not None for each in given)
+
+
+def quantize_folder(
+    source: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    config: BaseConfig | FqnToConfig,
+    *,
+    overwrite: bool = False,
+    **options: Any,
+) -> Any:
+    """Quantize a saved transformers model into a new folder, as `torchao-npu quantize` does.
+
+    Float weights are read as they are needed, so the float model need not fit in memory. The
+    source's other files, such as its tokenizer and licence, come along.
+
+    Args:
+        source: a folder or a hub name.
+        out: the folder to write.
+        config: one of our configs, or an `FqnToConfig` of them.
+        overwrite: replace the model that `out` holds.
+        calibration: None to use no data; "self" for the model's own samples; the path of a text
+            file; or batches, as `calibrate_` takes them.
+        calibration_windows: how many windows of 512 tokens to take from a text file.
+        head: a config for the output head, which otherwise stays in float. It is not calibrated.
+        offline_rotation: call `rotate_` first. This holds the whole float model in memory.
+        dtype: of the saved model; by default the source's own.
+        filter_fn, effort, average_bits, exportable, tensor_parallel_size, device, seed: as for
+            `calibrate_`. `effort`, `average_bits`, `exportable` and a static config imply
+            `calibration="self"` where no data is given.
+
+    Returns:
+        The quantized model, on the CPU.
+
+    Example:
+        >>> quantize_folder("openai-community/gpt2", "out", NPUW4A8Config(), calibration="self")
+    """
+    chosen = Options(**options)
+    if config is None:
+        raise TypeError("config must be one such as NPUW4A4Config(), or an FqnToConfig, not None.")
+    check_not_source(Path(out), Path(source))
+    with claimed(out, overwrite) as destination:
+        destination.take_source(folder := find_folder(os.fspath(source)))
+        model, _ = write_quantized(folder, destination, config, chosen)
+    return model
+
+
+def write_quantized(
+    folder: Path, out: Destination, config: BaseConfig | FqnToConfig | None, options: Options
+) -> tuple[Any, Report | None]:
+    """`load_quantized`, and saving the result in a destination that has taken its source."""
+    check_not_foreign(folder)
+    if options.text_file is not None:
+        out.protect(options.text_file)
+    tokenizer = tokenizer_to_copy(folder)
+    model, report = load_quantized(folder, config, options)
+    if options.offline_rotation and (carried := carried_tensors(model, folder)):
+        warnings.warn(
+            f"{carried[0]} and the other tensors that transformers does not load are copied "
+            "unrotated, so they no longer fit the model; leave out the offline rotation if "
+            "your server uses them.",
+            stacklevel=1,
+        )
+    save_pretrained(model, out, tokenizer=tokenizer)
+    return model, report
+
+
+def load_quantized(
+    folder: Path, config: BaseConfig | FqnToConfig | None, options: Options
+) -> tuple[Any, Report | None]:
+    """The model in `folder`, on the CPU, and the report if it was calibrated.
+
+    With no `config`, every layer but the head stays as it was saved.
+    """
+    source, report = StreamedModel(folder, options.dtype), None
+    if config is not None:
+        batches = _batches(folder, source.model, options)
+        if options.offline_rotation:
+            source.load_for_good()
+            rotate_(source.model, batches, options.seed)
+        if options.ask_for_calibration or _has_static_scales(config):
+            report = _calibrate(source, config, batches, options)
+        else:
+            _round_layer_by_layer(source, config, options)
+    source.load(source.model)  # the layers that stay in float
+    if options.head is not None:
+        quantize_output_head_(source.model, options.head)
+    return source.model, report
+
+
+def _batches(folder: Path, model: Any, options: Options) -> Any:
+    """None lets the model sample its own."""
+    if options.text_file is not None:
+        window = min(CALIBRATION_WINDOW, context_length(model.config))
+        tokenizer, count = needed_tokenizer(folder), options.calibration_windows
+        return read_windows(options.text_file, tokenizer, window, count).split(1)
+    given = options.calibration
+    if isinstance(given, Iterator):  # the rotation and the calibration both read it
+        return list(given)
+    return None if isinstance(given, str) else given
+
+
+def _has_static_scales(config: BaseConfig | FqnToConfig) -> bool:
+    configs = config.fqn_to_config.values() if isinstance(config, FqnToConfig) else [config]
+    return any(getattr(each, "static", False) for each in configs)
+
+
+def _calibrate(source: StreamedModel, config: Any, batches: Any, options: Options) -> Report:
+    return calibrate_streamed(
+        Source(source.model, source.load, source.release, source.keeping_only),
+        config,
+        batches,
+        options.filter_fn,
+        effort=options.effort or "fast",
+        average_bits=options.average_bits,
+        exportable=options.exportable,
+        tensor_parallel_size=options.tensor_parallel_size,
+        device=options.device,
+        seed=options.seed,
+    )
+
+
+def _round_layer_by_layer(source: StreamedModel, config: Any, options: Options) -> None:
+    model, device = source.model, usable_device(options.device)
+    adapted = for_tensor_parallel(model, config, options.tensor_parallel_size, options.filter_fn)
+    configs = adapted.fqn_to_config
+    chosen = [slot for slot in slots(model) if slot.name in configs]
+    # Within one survey, layers that share a weight share the result, and errors name their layer.
+    with surveying(model):
+        for slot in progress(chosen, "Quantizing", "layer"):
+            source.load(slot.module)
+            quantize_module_(
+                slot.module.to(device), configs[slot.name], parameter_name=slot.attribute
+            )
+            source.release(slot.module.cpu())
