@@ -65,6 +65,14 @@ class Inherited(Loop):
         return super().forward(self.a(x))
 
 
+class Handing(Base):
+    def forward(self, x):
+        return self.look_up(x, self.a) + self.look_up(self.b(x), table=self.many[1])
+
+    def look_up(self, x, table):
+        return x + table.weight.t()[3]
+
+
 class Property(Base):
     @property
     def table(self):
@@ -95,6 +103,7 @@ class Parent(nn.Module):
         (Loop, {"many.0": "sum", "many.1": "sum"}),
         (Indexed, {"many.0": "indexing", "many.1": "indexing"}),
         (Inherited, {"many.0": "sum", "many.1": "sum"}),
+        (Handing, {"a": "indexing", "many.1": "indexing"}),
         (Property, {"a": "flip"}),
         (Parent, {"child.a": "flip", "child.b": "sigmoid"}),
     ],

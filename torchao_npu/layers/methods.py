@@ -14,14 +14,14 @@ _PRODUCTS = {"addmm", "linear", "matmul", "mm"}
 
 
 class Methods(NamedTuple):
-    trees: list[ast.AST]  # of those that mention a weight
+    trees: list[ast.AST]  # of those that mention a weight, and of their callers
     named: frozenset[str]  # every attribute and global that they name
     assigned: frozenset[str]  # the attributes that they set
 
 
 def running_methods(kind: type, called_by_parent: frozenset[str]) -> Methods:
     """`forward`, the methods that the parent's code names, and whichever those name in turn."""
-    trees, named, assigned = [], set[str](), set[str]()
+    names_in, named, assigned = dict[CodeType, set[str]](), set[str](), set[str]()
     waiting = sorted(seen := {"forward", *called_by_parent})
     while waiting:
         for code in _definitions(kind, waiting.pop()):
@@ -30,8 +30,9 @@ def running_methods(kind: type, called_by_parent: frozenset[str]) -> Methods:
             seen |= names
             named |= names
             assigned |= {s.argval for s in dis.get_instructions(code) if s.opname == "STORE_ATTR"}
-            if "weight" in names:
-                trees.append(_parsed(code) or _from_bytecode(code))
+            names_in[code] = names
+    wanted = {"weight", *(code.co_name for code, names in names_in.items() if "weight" in names)}
+    trees = [_parsed(c) or _from_bytecode(c) for c, names in names_in.items() if names & wanted]
     return Methods(trees, frozenset(named), frozenset(assigned))
 
 

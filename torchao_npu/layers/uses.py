@@ -70,11 +70,21 @@ def _layers_at(owner: nn.Module, path: tuple[str, ...]) -> list[nn.Linear]:
 @lru_cache(maxsize=1024)
 def _read(kind: type, named_by_parent: frozenset[str]) -> tuple[Methods, list[_Mention]]:
     methods = running_methods(kind, named_by_parent)
-    return methods, [each for tree in methods.trees for each in _Method(tree).mentions()]
+    callers = [_Method(tree, {}) for tree in methods.trees]
+    called = [
+        _Method(function, given)
+        for tree in methods.trees
+        for function in ast.walk(tree)
+        if isinstance(function, ast.FunctionDef)
+        for caller in callers
+        for given in caller.arguments_for(function)
+    ]
+    return methods, [each for method in (*callers, *called) for each in method.mentions()]
 
 
 class _Method:
-    def __init__(self, tree: ast.AST) -> None:
+    def __init__(self, tree: ast.AST, given: dict[str, tuple[str, ...]]) -> None:
+        self.given = {"self": (), **given}  # the paths that its parameters stand for
         self.parents = {kid: node for node in ast.walk(tree) for kid in ast.iter_child_nodes(node)}
         self.names = [node for node in self.parents if isinstance(node, ast.Name)]
         stores = [name for name in self.names if isinstance(name.ctx, ast.Store)]
@@ -92,11 +102,20 @@ class _Method:
                     around = (c for at in (node, place) for c in conditions_of(at, self.parents))
                     yield _Mention(path, operation, tuple(around))
 
+    def arguments_for(self, method: ast.FunctionDef) -> Iterator[dict[str, tuple[str, ...]]]:
+        """The modules that each of its calls of `method` hands over, by parameter."""
+        parameters = [each.arg for each in method.args.args[1:]]
+        for call in self.parents:
+            if isinstance(call, ast.Call) and self._path(call.func) == (method.name,):
+                values = dict(zip(parameters, call.args, strict=False))
+                values |= {word.arg: word.value for word in call.keywords if word.arg}
+                yield {name: path for name, value in values.items() if (path := self._path(value))}
+
     def _path(self, node: ast.AST, visited: tuple[str, ...] = ()) -> tuple[str, ...] | None:
         """From `self` to the modules that an expression may stand for."""
         match node:
-            case ast.Name(id="self"):
-                return ()
+            case ast.Name(id=name) if name in self.given:
+                return self.given[name]
             case ast.Attribute(value=holder, attr=part):
                 pass
             case ast.Subscript(value=holder, slice=index):
