@@ -266,3 +266,14 @@ def test_a_parameter_without_a_shape_is_no_obstacle():
     model.ragged = nn.Parameter(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
     quantize_(model, W8A8)
     assert model[0].weight.scheme == "w8a8"
+
+
+@pytest.mark.parametrize("prepare", [quantized, copy.deepcopy])
+def test_rwkv_that_has_run_is_saved_with_its_weights_undivided(tmp_path, prepare):
+    exact, inputs = rwkv()
+    model = prepare(exact)
+    wanted = model(**inputs).logits
+    tn.save_pretrained(model, tmp_path / "out")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert torch.equal(loaded(**inputs).logits, wanted)
+    assert torch.equal(model(**inputs).logits, wanted)

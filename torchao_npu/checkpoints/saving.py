@@ -12,6 +12,7 @@ from torchao.quantization import FqnToConfig
 from ..config import config_of
 from ..devices import has_several_ranks
 from ..layers import slots
+from ..models.rescaling import unscaled_weights
 from ..models.ties import must_untie
 from ..nn.norm import FusedNorm, RMSNorm
 from ..tensor import AffineQuantizedTensor
@@ -49,7 +50,7 @@ def save_pretrained(
         return
     check_not_origin(model, folder, "torchao" if _quantized_weights(model) else None)
     warn_of_additions(model)
-    stand_in = _stand_in(model, dict(tensors_to_carry(model, folder)))
+    stand_in = _stand_in(model, dict(tensors_to_carry(model, folder)) | unscaled_weights(model))
     with staged_folder(folder, overwrite) as staging:
         # transformers cannot undo its loading conversions for quantized tensors.
         stand_in.save_pretrained(staging, save_original_format=False, max_shard_size=max_shard_size)
