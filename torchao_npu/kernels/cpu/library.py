@@ -29,13 +29,13 @@ def _load() -> tuple[Any, str | None]:
     return None, f"the C++ extension {cause}; {_ADVICE}"
 
 
-def _team_runner() -> int:
-    """The address of GOMP_parallel in torch's own OpenMP runtime, or 0.
+def _openmp_address(name: str) -> int:
+    """The address of a function in torch's own OpenMP runtime, or 0.
 
     A library's handle also finds the symbols of its dependencies, whatever a wheel named them.
     A runtime of our own would be a second pool of spinning threads.
     """
-    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
+    function = getattr(ctypes.CDLL(torch._C.__file__), name, 0)
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -46,9 +46,9 @@ threaded = False
 
 if native is not None:
     paths = tuple(itertools.takewhile(bool, map(native.path_name, itertools.count())))
-    _runner = _team_runner()
-    native.set_team_runner(_runner)
-    threaded = bool(_runner)
+    _runtime = _openmp_address("GOMP_parallel"), _openmp_address("GOMP_barrier")
+    if threaded := all(_runtime):
+        native.set_runtime(*_runtime)
 
 
 def unavailable_reason() -> str | None:

@@ -1,5 +1,7 @@
 // Runs every compiled path against scalar arithmetic, without Python, so that it can run under
 // an emulator or a sanitizer. Every buffer has its exact size. Prints the paths that passed.
+#include <pthread.h>
+
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -7,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "path.h"
+#include "stages.h"
 
 using namespace tn;
 
@@ -22,10 +24,17 @@ void require(bool condition, const Context& context, const char* what) {
   std::exit(1);
 }
 
+pthread_barrier_t barrier;
+
+void wait_for_team() { pthread_barrier_wait(&barrier); }
+
+// Starts one thread fewer than it is asked for, as OpenMP may.
 void run_team(void (*body)(void*), void* argument, unsigned threads, unsigned) {
+  pthread_barrier_init(&barrier, nullptr, --threads);
   std::vector<std::thread> team;
   for (unsigned i = 0; i < threads; ++i) team.emplace_back(body, argument);
   for (auto& thread : team) thread.join();
+  pthread_barrier_destroy(&barrier);
 }
 
 // A weight, packed by the formats' index formulas. `extreme` picks the lowest code everywhere.
@@ -139,12 +148,41 @@ void check_layer(const Context& context, Layout layout, int bits, int rows, int 
   }
 }
 
+// One team quantizes, multiplies, and feeds the result to the layer again, all in one workspace.
+void check_chain(const Context& context, Layout layout, int bits, int m, int k) {
+  const Packed packed(layout, k, k, false);
+  const Rule rule = {k, 1, k, bits, 1, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr};
+  const auto x = noise(m * k);
+  std::vector<float> middle(m * k), wanted(m * k), found(m * k), steps(m);
+  std::vector<int8_t> bytes(m * k);
+  const auto input = [&](const std::vector<float>& from) { return Input{from.data(), Dtype::float32, m}; };
+  const auto output = [](std::vector<float>& to) { return Output{to.data(), Dtype::float32, nullptr, Dtype::float32}; };
+  const Context alone = {context.path, {}, 1};
+  linear(alone, input(x), rule, packed.weight, output(middle));
+  linear(alone, input(middle), rule, packed.weight, output(wanted));
+  middle.assign(m * k, 0);
+
+  const int size = context.threads;
+  WorkspaceMemory memory;
+  const Workspace workspace(memory.reserve(
+      std::max(quantize_bytes(size, rule), matmul_bytes(*context.path, size, m, bits, packed.weight))));
+  const Codes codes = {bytes.data(), steps.data(), m, bits};
+  const Status status = Team::run(context, size, [&](Team& team) {
+    quantize_stage(team, workspace, input(x), rule, {}, codes);
+    team.wait();
+    matmul_stage(team, workspace, codes, packed.weight, output(middle));
+    team.wait();
+    linear_stage(team, workspace, input(middle), rule, {}, packed.weight, output(found));
+  });
+  require(status == Status::ok && found == wanted, context, "chain");
+}
+
 }  // namespace
 
 int main() {
   for (const Path* path : {kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeonDot}) {
     if (!path) continue;
-    const Context context = {path, run_team, 2};
+    const Context context = {path, {run_team, wait_for_team}, 3};
     for (Layout layout : {Layout::int4pack, Layout::int8, Layout::marlin, Layout::marlin_grouped}) {
       for (int bits : {4, 8}) {
         for (int i = 0; i < 12; ++i) {
@@ -155,6 +193,7 @@ int main() {
         for (bool extreme : {false, true}) check_sums(context, layout, bits, 65, 66, 2100, extreme, true);
         for (int m : {1, 2, 6, 64}) check_sums(context, layout, bits, m, 3, 65536, true);
         for (int columns : {3, 24, 37}) check_layer(context, layout, bits, draw(1, 9), columns);
+        for (int m : {1, 43}) check_chain(context, layout, bits, m, 200);
       }
     }
     std::puts(path->name);

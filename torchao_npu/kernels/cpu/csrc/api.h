@@ -56,14 +56,18 @@ struct Output {
   Dtype bias_dtype;
 };
 
-// The signature of GOMP_parallel: calls body(argument) on each thread of a team, and waits.
-using RunTeam = void (*)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+// Two functions of an OpenMP runtime. With neither, everything runs on the calling thread.
+struct Runtime {
+  // GOMP_parallel: calls body(argument) on each thread of a team, and waits.
+  void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+  void (*barrier)();  // GOMP_barrier
+};
 
 struct Path;  // the kernels, compiled for one instruction set
 
 struct Context {
   const Path* path;
-  RunTeam run_team;  // null runs on the calling thread
+  Runtime runtime;
   int threads;
 };
 

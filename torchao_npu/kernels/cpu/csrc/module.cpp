@@ -8,7 +8,7 @@
 
 namespace {
 
-tn::RunTeam run_team = nullptr;
+tn::Runtime runtime = {};
 
 int as_address(PyObject* object, void* result) {
   void* address = PyLong_AsVoidPtr(object);
@@ -33,7 +33,7 @@ PyObject* as_bytes(const Struct& value) {
 
 template <class Call>
 PyObject* run(int rank, int threads, Call call) {
-  const tn::Context context = {tn::usable_path(rank), run_team, threads};
+  const tn::Context context = {tn::usable_path(rank), runtime, threads};
   if (!context.path) return PyErr_Format(PyExc_ValueError, "there is no path %d", rank);
   PyThreadState* state = PyEval_SaveThread();
   const tn::Status status = call(context);
@@ -52,8 +52,11 @@ PyObject* path_name(PyObject*, PyObject* arguments) {
   return Py_BuildValue("z", path ? tn::path_name(path) : nullptr);
 }
 
-PyObject* set_team_runner(PyObject*, PyObject* address) {
-  return as_address(address, &run_team) ? Py_BuildValue("") : nullptr;
+PyObject* set_runtime(PyObject*, PyObject* arguments) {
+  if (!PyArg_ParseTuple(arguments, "O&O&", as_address, &runtime.parallel, as_address, &runtime.barrier)) {
+    return nullptr;
+  }
+  return Py_BuildValue("");
 }
 
 PyObject* rule(PyObject*, PyObject* arguments) {
@@ -122,7 +125,7 @@ PyObject* linear(PyObject*, PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"path_name", path_name, METH_VARARGS, nullptr},
-    {"set_team_runner", set_team_runner, METH_O, nullptr},
+    {"set_runtime", set_runtime, METH_VARARGS, nullptr},
     {"rule", rule, METH_VARARGS, nullptr},
     {"weight", weight, METH_VARARGS, nullptr},
     {"quantize", quantize, METH_VARARGS, nullptr},

@@ -1,0 +1,76 @@
+// A team of threads that stays together for several stages.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+
+#include "path.h"
+
+namespace tn {
+
+// One member's view of its team. Every member makes the same calls, in the same order.
+class Team {
+ public:
+  // Calls body(team) on each of at most `size` threads, and gives the status that any of them set.
+  template <class Body>
+  static Status run(const Context& context, int size, Body body) {
+    Shared shared;
+    auto member = [&] {
+      Team team(context, size, shared);
+      body(team);
+    };
+    if (size == 1) {
+      member();
+    } else {
+      const auto call = [](void* closure) { (*static_cast<decltype(member)*>(closure))(); };
+      context.runtime.parallel(call, &member, size, 0);
+    }
+    return shared.status;
+  }
+
+  const Path& path() const { return *context_.path; }
+  int size() const { return size_; }  // the runtime may have started fewer
+  int member() const { return member_; }
+
+  // Calls work(range) on this member's share of 0..count. Ranges start long, so that weights
+  // stream, and get shorter, so that a slow or late thread holds nobody up.
+  template <class Work>
+  void share(int64_t count, int64_t shortest, Work work) {
+    if (size_ == 1) return work(Range{0, count});
+    // The counter runs on from one call to the next, so nobody has to reset it.
+    const int64_t first = shared_out_, last = shared_out_ += count;
+    for (int64_t begin = shared_.next; begin < last;) {
+      const int64_t length = std::max(shortest, (last - begin) / (2 * size_));
+      const int64_t end = std::min(last, begin + length);
+      if (!shared_.next.compare_exchange_weak(begin, end)) continue;
+      work(Range{begin - first, end - first});
+      begin = shared_.next;
+    }
+  }
+
+  // Returns once every member has come here. What they wrote before is then visible.
+  void wait() const {
+    if (size_ > 1) context_.runtime.barrier();
+  }
+
+  void fail(Status status) { shared_.status = status; }
+  // The members agree on this only straight after a wait.
+  bool failed() const { return shared_.status != Status::ok; }
+
+ private:
+  struct Shared {
+    std::atomic<int64_t> next{0};
+    std::atomic<int> arrivals{0};
+    std::atomic<Status> status{Status::ok};
+  };
+
+  Team(const Context& context, int size, Shared& shared)
+      : context_(context), shared_(shared), size_(size), member_(shared.arrivals++) {}
+
+  const Context& context_;
+  Shared& shared_;
+  const int size_, member_;
+  int64_t shared_out_ = 0;
+};
+
+}  // namespace tn
