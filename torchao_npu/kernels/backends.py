@@ -33,6 +33,8 @@ class Backend(Protocol):
 
     def unavailable_reason(self) -> str | None: ...
 
+    def rejects(self, weight: PackedWeight) -> str | None: ...
+
     def route(self, rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str: ...
 
     def quantize(
@@ -75,11 +77,18 @@ def unavailable_reason(name: str) -> str | None:
     return load_backend(name).unavailable_reason()
 
 
-def choose_backend(device: torch.device) -> tuple[Backend, str | None]:
-    """The back end for tensors on `device`, and the reason if it is a slow fallback."""
+def choose_backend(
+    device: torch.device, weight: PackedWeight | None = None
+) -> tuple[Backend, str | None]:
+    """The back end for tensors on `device`, and the reason if it is a slow fallback.
+
+    Whatever multiplies by a weight passes it here, since a back end may not read its layout.
+    """
     forced = forced_backend.get()
     if forced is None:
         reason = unavailable_reason(name := device.type)
+        if reason is None and weight is not None:
+            reason = load_backend(name).rejects(weight)
         return load_backend("reference" if reason else name), reason
     backend = load_backend(forced)
     if forced not in ("reference", device.type) and not is_simulated(backend):
@@ -87,6 +96,8 @@ def choose_backend(device: torch.device) -> tuple[Backend, str | None]:
             f"The {forced} back end cannot serve a weight on {device}; "
             f"move the model with .to({forced!r})."
         )
+    if weight is not None and (reason := backend.rejects(weight)):
+        raise ValueError(f"The {forced} back end cannot serve this weight: {reason}")
     return backend, None
 
 
@@ -94,16 +105,16 @@ def is_simulated(backend: Backend) -> bool:
     return hasattr(backend, "simulated") and backend.simulated()
 
 
-def backend_for(device: torch.device) -> Backend:
+def backend_for(device: torch.device, weight: PackedWeight | None = None) -> Backend:
     """`choose_backend` for code that is about to run a kernel: a fallback is announced."""
-    backend, reason = choose_backend(device)
+    backend, reason = choose_backend(device, weight)
     if reason:
         _announce_slow_path(reason)
     return backend
 
 
 def prepare(device: torch.device, rule: TokenRule, weight: PackedWeight) -> Prepared:
-    backend = backend_for(device)
+    backend = backend_for(device, weight)
     if hasattr(backend, "prepare"):
         return backend.prepare(rule, weight)
     return Prepared(backend, rule, weight)

@@ -56,3 +56,11 @@ class PackedWeight(NamedTuple):
     group_scale: Tensor | None = None
     quant_bias: Tensor | None = None  # int32 (out_features,), added to the integer sum
     bias_correction: Tensor | None = None  # float32 (out_features,), added after scaling
+
+    def unreadable(self, kernels: str, layouts: tuple[str, ...]) -> str | None:
+        """Why kernels that read `layouts` and sum in int32 cannot take it, if they cannot."""
+        if self.layout not in layouts:
+            return f"the {kernels} kernels read the layouts {layouts}, not {self.layout!r}."
+        if not 0 < self.width <= MAX_WIDTH:
+            return f"int32 sums allow widths from 1 to {MAX_WIDTH}, not {self.width}."
+        return None

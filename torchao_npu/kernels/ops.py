@@ -126,15 +126,16 @@ def _packs_codes(backend: Backend) -> bool:
 def _matmul(
     codes: Tensor, scale: Tensor, bits: int, bias: Tensor | None, dtype: torch.dtype, *weight: Any
 ) -> Tensor:
-    backend, packed = backend_for(codes.device), PackedWeight(*weight)
+    packed = PackedWeight(*weight)
+    backend = backend_for(codes.device, packed)
     if codes.dtype == torch.int32 and not _packs_codes(backend):  # quantized on an NPU, then moved
         codes = unpack_nibbles(codes)[:, : packed.width]
     return backend.matmul(codes, scale, bits, packed, bias, dtype)
 
 
 def _linear(x: Tensor, bias: Tensor | None, *operands: Any) -> Tensor:
-    backend: Any = backend_for(x.device)
     rule, weight = TokenRule._make(operands[:_RULE_SIZE]), PackedWeight._make(operands[_RULE_SIZE:])
+    backend: Any = backend_for(x.device, weight)
     if hasattr(backend, "linear"):
         return backend.linear(x, rule, weight, bias)
     return backend.matmul(*backend.quantize(x, rule), rule.bits, weight, bias, x.dtype)
@@ -147,8 +148,9 @@ def _linear_fake(x: Tensor, bias: Tensor | None, *operands: Any) -> Tensor:
 def _grouped_matmul(
     codes: Tensor, scale: Tensor, bits: int, ends: Tensor, dtype: torch.dtype, *weight: Any
 ) -> Tensor:
-    backend: Any = backend_for(codes.device)
-    experts, has_operator = PackedWeight(*weight), hasattr(backend, "grouped_matmul")
+    experts = PackedWeight(*weight)
+    backend: Any = backend_for(codes.device, experts)
+    has_operator = hasattr(backend, "grouped_matmul")
     if has_operator and len(codes) and backend.takes_groups(experts, bits, dtype):
         return backend.grouped_matmul(codes, scale, bits, experts, ends, dtype)
     y = codes.new_zeros((len(codes), experts.out_features), dtype=dtype)

@@ -16,6 +16,11 @@ def unavailable_reason() -> str | None:
     return None
 
 
+def rejects(weight: PackedWeight) -> str | None:
+    """Why this back end cannot multiply by `weight`, if it cannot. The reference takes any."""
+    return None
+
+
 def route(rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str:
     """A short name for the kernels that run this layer on `dtype` input, for `summary`."""
     return "reference"

@@ -52,7 +52,7 @@ def summary(model: nn.Module) -> Summary:
 def _describe(slot: Slot, survey: Survey) -> LayerSummary:
     name, module, weight = slot.name, slot.module, local_part(slot.weight)
     if isinstance(weight, AffineQuantizedTensor):
-        backend, reason = choose_backend(weight.device)
+        backend, reason = choose_backend(weight.device, weight.packed_weight())
         kernel = backend.route(weight.token_rule(), weight.packed_weight(), weight.dtype)
         return LayerSummary(name, weight.scheme, weight.nbytes, kernel, reason or "")
     why = survey.reason_for_float(module, slot.path) or survey.cut_layers.get(module)

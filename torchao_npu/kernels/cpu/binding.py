@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..operands import MAX_WIDTH, PackedWeight, TokenRule
+from ..operands import PackedWeight, TokenRule
 from . import library
 
 # In the order of the enums in csrc/api.h.
@@ -44,6 +44,10 @@ def _fits_its_storage(tensor: Tensor) -> bool:
 def placement(tensor: Tensor) -> tuple[Any, ...]:
     """What must stay the same for a checked address to stay good."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.untyped_storage().nbytes()
+
+
+def rejects(weight: PackedWeight) -> str | None:
+    return weight.unreadable("CPU", _LAYOUTS)
 
 
 def check_bits(bits: int) -> None:
@@ -99,10 +103,8 @@ class Binding:
 
     def weight(self, weight: PackedWeight) -> bytes:
         layout, n, width, qdata = weight[:4]
-        if layout not in _LAYOUTS:
-            raise ValueError(f"unknown layout {layout!r}; the CPU kernels read {_LAYOUTS}")
-        if not 0 < width <= MAX_WIDTH:
-            raise ValueError(f"int32 sums allow widths from 1 to {MAX_WIDTH}, not {width}")
+        if reason := rejects(weight):
+            raise ValueError(reason)
         padded = -(-n // 64) * 64
         if layout == "int8":
             check("qdata", qdata, (n, width), torch.int8)

@@ -44,7 +44,7 @@ def _triton_release() -> tuple[int, ...]:
 
 def __getattr__(name: str) -> Any:
     """The operators import Triton, so they are loaded only once they are wanted."""
-    if name not in ("accumulate", "linear", "matmul", "prepare", "quantize", "route"):
+    if name not in ("accumulate", "linear", "matmul", "prepare", "quantize", "rejects", "route"):
         raise AttributeError(name)
     globals()[name] = getattr(import_module(".operators", __name__), name)
     return globals()[name]

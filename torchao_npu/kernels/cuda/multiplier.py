@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...layouts import LAYOUTS, ceil_div
-from ..operands import FLOAT_DTYPES, MAX_WIDTH, PackedWeight
+from ..operands import FLOAT_DTYPES, PackedWeight
 from . import products, simulated
 from .checks import operand, optional
 from .launching import Options, card_of, launch
@@ -15,13 +15,15 @@ _LAYOUTS = ("int4pack", "int8", "marlin_qqq", "marlin_qqq_g128")
 _SUMMED_ROWS = 512  # by one program of `add_splits`
 
 
+def rejects(weight: PackedWeight) -> str | None:
+    return weight.unreadable("CUDA", _LAYOUTS)
+
+
 class Multiplier:
     def __init__(self, weight: PackedWeight, device: torch.device) -> None:
         layout, n, k = weight[:3]
-        if layout not in _LAYOUTS:
-            raise ValueError(f"unknown layout {layout!r}; the CUDA kernels read {_LAYOUTS}")
-        if not 0 < k <= MAX_WIDTH:
-            raise ValueError(f"int32 sums allow widths from 1 to {MAX_WIDTH}, not {k}")
+        if reason := rejects(weight):
+            raise ValueError(reason)
         checked: dict[str, Tensor | None] = {"group_scale": None}
         for name, (shape, dtype) in LAYOUTS[layout].signatures(n, k).items():
             checked[name] = operand(name, getattr(weight, name), device, shape, dtype)

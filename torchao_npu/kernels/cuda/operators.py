@@ -6,9 +6,11 @@ from torch import Tensor
 from ..operands import Norm, PackedWeight, TokenRule
 from ..prepared import Prepared
 from .checks import placement
-from .multiplier import Multiplier
+from .multiplier import Multiplier, rejects
 from .plans import MAX_BANDED_COLUMNS
 from .quantizer import Quantizer
+
+__all__ = ["accumulate", "linear", "matmul", "prepare", "quantize", "rejects", "route"]
 
 
 def route(rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str:

@@ -14,11 +14,16 @@ __all__ = [
     "grouped_matmul",
     "matmul",
     "quantize",
+    "rejects",
     "route",
     "simulated",
     "takes_groups",
     "unavailable_reason",
 ]
+
+
+def rejects(weight: PackedWeight) -> str | None:
+    return None  # a layout that the vendor's operator does not read is unpacked for it
 
 
 def route(rule: TokenRule, weight: PackedWeight, dtype: torch.dtype) -> str:
