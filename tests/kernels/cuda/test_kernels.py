@@ -159,6 +159,17 @@ def test_a_bound_layer_follows_its_weight(cuda_device):
             layer(x)
 
 
+def test_input_is_read_as_pytorch_reads_it(cuda_device):
+    layer = quantized_linear(tn.NPUW8A8Config())[0].to(cuda_device)
+    x = torch.randn(2, 512, device=cuda_device)
+    with tn.use_backend("cuda"):
+        assert torch.equal(layer(torch._neg_view(x[0, :256])), layer(-x[0, :256]))
+        strided = x[:, ::2]
+        x.untyped_storage().resize_(64)
+        with pytest.raises((ValueError, RuntimeError), match="storage"):
+            layer(strided)
+
+
 def test_an_old_triton_is_named(cuda_device, monkeypatch):
     monkeypatch.setattr("triton.__version__", "3.3.1")
     assert "Triton 3.4 or newer" in cuda.unavailable_reason()

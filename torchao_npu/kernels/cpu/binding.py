@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..memory import fits_its_storage, placement
 from ..operands import PackedWeight, TokenRule
 from . import library
 
@@ -23,27 +24,10 @@ def check(name: str, tensor: Any, shape: tuple[int, ...], *dtypes: torch.dtype) 
         raise ValueError(f"{name} is on {tensor.device}; move it to the CPU for the CPU kernels")
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
-    if tensor.numel() and not (tensor.data_ptr() and _fits_its_storage(tensor)):
+    if tensor.numel() and not (tensor.data_ptr() and fits_its_storage(tensor)):
         raise ValueError(
             f"{name} has no memory: its storage was freed or shrunk, or it wraps other tensors"
         )
-
-
-def _fits_its_storage(tensor: Tensor) -> bool:
-    """Offloading code shrinks a storage and leaves its tensors' shapes as they were."""
-    if tensor.is_contiguous():
-        last = tensor.numel() - 1
-    else:
-        last = sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    end = (tensor.storage_offset() + last + 1) * tensor.itemsize
-    return end <= tensor.untyped_storage().nbytes()
-
-
-def placement(tensor: Tensor) -> tuple[Any, ...]:
-    """What must stay the same for a checked address to stay good."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.untyped_storage().nbytes()
 
 
 def rejects(weight: PackedWeight) -> str | None:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..memory import placement
 from ..operands import Norm, PackedWeight, TokenRule
 from ..prepared import Prepared
-from .checks import placement
 from .multiplier import Multiplier, rejects
 from .plans import MAX_BANDED_COLUMNS
 from .quantizer import Quantizer
