@@ -55,7 +55,7 @@ class _Bound:
             return result
         binding = Binding()
         bound = [binding.operands(group) for group in self._groups]
-        # `binding.placement` at half the cost: strides and a count fix a shape.
+        # `memory.placement` at half the cost: strides and a count fix a shape.
         readers = [
             read
             for each in self._tensors
