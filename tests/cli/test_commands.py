@@ -213,3 +213,10 @@ def test_an_embedding_that_blocks_are_given_stays_in_memory(command):
 def test_an_option_without_effect_is_named(command, capsys, line):
     assert cli.main(line.split()) == 0
     assert re.search(r"warning: --calibration\S* has no effect", capsys.readouterr().err)
+
+
+def test_exportable_does_not_forbid_a_head_where_it_has_no_effect(command, capsys):
+    line = "generate float Hi --max-new-tokens 1 --scheme float --exportable --head int8"
+    assert cli.main(line.split()) == 0
+    assert "--exportable has no effect" in capsys.readouterr().err
+    assert "leave out --head" in command("quantize float out --exportable --head int8", status=1)

@@ -23,14 +23,15 @@ _CHOICES = (
 
 
 def chosen_options(arguments: argparse.Namespace, dtype: torch.dtype | None) -> Options:
-    if arguments.exportable and arguments.head == "int8":
+    exportable = arguments.exportable and arguments.scheme != "float"  # there it only warns
+    if exportable and arguments.head == "int8":
         raise ValueError("Servers keep the output head in float; leave out --head int8.")
     options = Options(
         calibration=arguments.calibration,
         calibration_windows=arguments.calibration_windows or CALIBRATION_WINDOWS,
         effort=arguments.effort,
         average_bits=arguments.average_bits,
-        exportable=arguments.exportable,
+        exportable=exportable,
         tensor_parallel_size=arguments.tensor_parallel_size,
         head=HEADS.get(arguments.head),
         offline_rotation=arguments.offline_rotation,
