@@ -5,6 +5,7 @@ time that asking the tensor takes.
 """
 
 import ctypes
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -12,9 +13,10 @@ from torch import Tensor
 _TENSOR_WORDS = 20
 # A StorageImpl has its address, its deleter, its device and its size in this many.
 _STORAGE_WORDS = 7
-_HEADER_WORDS = (
-    4  # at most: a table of methods, and counts of references, which change all the time
-)
+# At most: a table of methods, and counts of references, which change all the time.
+_HEADER_WORDS = 4
+
+struct_address = attrgetter("_cdata")  # of a tensor's TensorImpl
 
 
 def placement_spans(tensor: Tensor) -> tuple[int, ...] | None:

@@ -9,14 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from .kernel import BoundLinear
 from .operands import Form, form_from_json
+from .placement import Placement
 from .registry import bind, forced_backend
-
-_address, _strides, _count = Tensor.data_ptr, Tensor.stride, Tensor.numel
-_size = UntypedStorage.nbytes
 
 
 class Binding:
@@ -25,32 +23,20 @@ class Binding:
     def __init__(self, form: Form) -> None:
         self.form = form
         # One tuple, replaced whole, so that other threads never see half of it.
-        self._state: tuple[Any, ...] | None = None
+        self._state: tuple[str | None, Placement, BoundLinear] | None = None
 
     def get(self, parts: Sequence[Tensor]) -> BoundLinear:
         """`parts` are the tensors that the form names."""
         if self._state is not None:
-            known, storages, bound = self._state
-            if known == _placement(parts, storages):
+            backend, placement, bound = self._state
+            if backend == forced_backend.get() and placement.still_holds(parts):
                 return bound
         self._state = None  # so that memory which the layer has left is freed
         aliases = [part.detach() for part in parts]
         bound = bind(parts[0].device, *self.form.operands(aliases))
         if bound.is_reusable and all(type(alias) is Tensor for alias in aliases):
-            storages = [alias.untyped_storage() for alias in aliases]
-            self._state = _placement(parts, storages), storages, bound
+            self._state = forced_backend.get(), Placement(parts), bound
         return bound
-
-
-def _placement(parts: Sequence[Tensor], storages: list[UntypedStorage]) -> list[Any]:
-    """What must stay the same for checked addresses to stay good. Strides and count fix a shape."""
-    return [
-        forced_backend.get(),
-        *map(_address, parts),
-        *map(_strides, parts),
-        *map(_count, parts),
-        *map(_size, storages),
-    ]
 
 
 # A traced program passes bare tensors, with no weight to keep their binding on.

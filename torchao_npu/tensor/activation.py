@@ -44,16 +44,16 @@ class QuantizedActivation(QuantizedTensor):
     def __new__(
         cls, qdata: Tensor, scale: Tensor, width: int, fingerprint: str, dtype: torch.dtype
     ) -> "QuantizedActivation":
-        *leading, _ = qdata.shape
-        return make_wrapper(cls, (*leading, width), dtype, qdata.device)
+        shape = qdata.shape
+        unpadded = shape if shape[-1] == width else (*shape[:-1], width)
+        return make_wrapper(cls, unpadded, dtype, qdata.device)
 
     def __init__(
         self, qdata: Tensor, scale: Tensor, width: int, fingerprint: str, dtype: torch.dtype
     ) -> None:
         # Reading `dtype` of a subclass takes microseconds, hence `float_dtype`.
-        self.__dict__.update(
-            qdata=qdata, scale=scale, width=width, fingerprint=fingerprint, float_dtype=dtype
-        )
+        self.qdata, self.scale, self.float_dtype = qdata, scale, dtype
+        self.width, self.fingerprint = width, fingerprint
 
     @classmethod
     def from_hp(cls, x: Tensor, weight: AffineQuantizedTensor) -> "QuantizedActivation":

@@ -37,7 +37,8 @@ def checked(name: str, x: Any, shape: Any, dtypes: tuple[torch.dtype, ...]) -> T
     usual = x is not None and x.shape == shape and x.dtype in dtypes and x.is_cpu
     if usual and x.is_contiguous() and not x.is_neg() and x.data_ptr():
         # A storage may have been shrunk under its tensor.
-        end = x.nbytes + x.storage_offset() * x.itemsize
+        offset = x.storage_offset()
+        end = x.nbytes + offset * x.itemsize if offset else x.nbytes
         if end <= x.untyped_storage().nbytes():
             return x
     check(name, x, tuple(shape), *dtypes)

@@ -105,21 +105,27 @@ class _NativeLinear(BoundLinear):
     ) -> Tensor:
         if dtype not in FLOAT_DTYPES:
             raise TypeError(f"the output dtype must be one of {FLOAT_DTYPES}, not {dtype}")
-        scale = checked("token_scale", scale, _leading(codes) + self._groups, _FLOAT32)
-        return self._multiply(self._own_codes(codes), scale, bias, dtype)
+        leading = _leading(codes)
+        scale = checked("token_scale", scale, leading + self._groups, _FLOAT32)
+        return self._multiply(leading, self._own_codes(codes), scale, bias, dtype)
 
     def accumulate(self, codes: Tensor) -> Tensor:
         if not self.weight.scheme.has_exact_sums:
             raise ValueError(f"{self.weight.scheme.name} has a sum for each group, not for a row.")
-        return self._multiply(codes, None, None, torch.int32)
+        return self._multiply(_leading(codes), codes, None, None, torch.int32)
 
     _quantize, _matmul = quantize, matmul
 
     def _multiply(
-        self, codes: Tensor, scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+        self,
+        leading: tuple[int, ...],
+        codes: Tensor,
+        scale: Tensor | None,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
         """An int32 output takes the sums, and needs no scale."""
-        leading, n = _leading(codes), self.weight.out_features
+        n = self.weight.out_features
         codes = checked("codes", codes, (*leading, self._padded_width), _INT8)
         if bias is not None:
             bias = checked("bias", bias, (n,), FLOAT_DTYPES)

@@ -93,6 +93,9 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def _linear(func: Any, types: Any, args: Any, kwargs: Any) -> Tensor:
+    if len(args) == 3:  # as `nn.Linear` passes them
+        x, weight, bias = args
+        return _multiply(x, weight, bias, transposed=False)
     return linear(*args, **kwargs)
 
 

@@ -1,5 +1,5 @@
-// Digests by which Python notices that a model has changed under a bound decoder. The weights push all
-// else out of the processor's caches, and Python would wait for each of these objects in turn.
+// Digests by which Python notices that a model has changed under a bound layer or decoder. The weights push
+// all else out of the processor's caches, and Python would wait for each of these objects in turn.
 #pragma once
 
 #include <Python.h>
