@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import CONFIGS, quantized_linear, relative_error
 
 import torchao_npu as tn
+from torchao_npu.kernels import placement
+from torchao_npu.tensor.weight import kernel_for
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -53,3 +55,15 @@ def test_new_strides_or_a_new_shape_at_the_same_address_are_seen(run, inference)
         weight.qdata.resize_(4, 32)
         with pytest.raises(ValueError, match="qdata must have shape"):
             run(x, weight)
+
+
+@pytest.mark.parametrize("reads_structs", [True, False])
+def test_a_part_that_was_swapped_for_another_is_seen(monkeypatch, reads_structs):
+    if not reads_structs:  # as with a torch that lays its tensors out otherwise
+        monkeypatch.setattr(placement, "placement_spans", lambda tensor: None)
+    weight, x = quantized_linear(CONFIGS["w4a8"])[0].weight, torch.randn(3, 256)
+    before = F.linear(x, weight)
+    bound = kernel_for(weight, x)
+    assert torch.equal(F.linear(x, weight), before) and kernel_for(weight, x) is bound
+    torch.utils.swap_tensors(weight.scale, 2 * weight.scale)
+    assert torch.equal(F.linear(x, weight), 2 * before)

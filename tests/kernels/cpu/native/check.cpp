@@ -93,7 +93,7 @@ void check_chain(const Context& context, Layout layout, int bits, int m, int k) 
 }  // namespace
 
 int main() {
-  for (const IsaKernels* path : {kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kNeonDot}) {
+  for (const IsaKernels* path : {kPortable, kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAvx512Winograd, kNeonDot}) {
     if (!path) continue;
     const Context context = {path, {run_team, wait_for_team}, 3};
     for (Layout layout : {Layout::int4pack, Layout::int8, Layout::marlin, Layout::marlin_grouped}) {

@@ -45,7 +45,7 @@ def test_vnni_and_avx512_on_an_emulation(tmp_path):
     emulated = [*AVX2, '-DTN_INTRINSICS_HEADER="emulated_x86.h"', "-Wno-psabi"]
     wider = dict.fromkeys(("isa_avx_vnni", "isa_avx512", "isa_avx512_vnni"), emulated)
     passed = passed_paths(tmp_path, "g++", ["-O1", "-DTN_NO_UNROLL"], wider)
-    assert passed == ["portable", "avx-vnni", "avx512", "avx512-vnni"]
+    assert passed == ["portable", "avx-vnni", "avx512", "avx512-vnni", "avx512-vnni-winograd"]
 
 
 def test_neon_under_qemu(tmp_path):

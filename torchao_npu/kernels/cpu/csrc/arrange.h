@@ -3,6 +3,8 @@
 #pragma once
 
 #include "group_tokens.h"
+#include "marlin.h"
+#include "nibble_tiles.h"
 #include "outliers.h"
 #include "vectors.h"
 
@@ -55,21 +57,34 @@ void split_token_row(int8_t* __restrict low, int8_t* __restrict high, int64_t co
   }
 }
 
-void interleave_token_row(const int8_t* token_row, int64_t count, const Tokens& tokens, int64_t token) {
+// Writes whole vectors, each a row of a square that its vector of tokens shares. Scattering the words at once
+// would pass every cache line back and forth between the threads.
+void write_into_squares(const int8_t* token_row, int64_t count, const Tokens& tokens, int64_t token) {
   const int64_t lane = token % kFloatLanes;
-  int8_t* word = tokens.token_rows + (token - lane) * tokens.token_row_bytes + 4 * lane;
-  const auto scatter = [&](const void* words) {
-    TN_UNROLL for (int i = 0; i < kFloatLanes; ++i, word += kVector) write<uint32_t>(word, 0, read<uint32_t>(words, i));
+  int8_t* place = tokens.token_rows + (token - lane) * tokens.token_row_bytes + lane * kVector;
+  const auto put = [&](auto vector) {
+    store(place, vector);
+    place += kFloatLanes * kVector;
   };
   for (int64_t k = 0; k < count; k += kVector) {
-    if (tokens.summing != Summing::widened) {
-      scatter(token_row + k);
-      continue;
-    }
     const Shorts pairs = load<Shorts>(token_row + k);
-    const SignedShorts even = SignedShorts(pairs << 8) >> 8, odd = SignedShorts(pairs) >> 8;
-    scatter(&even);  // in the order of store_weights
-    scatter(&odd);
+    if (tokens.summing == Summing::widened) {
+      put(SignedShorts(pairs << 8) >> 8);  // the even codes and then the odd, in the order of store_weights
+      put(SignedShorts(pairs) >> 8);
+    } else {
+      put(pairs);
+    }
+  }
+}
+
+void transpose_square(int8_t* square) {
+  Bytes rows[kFloatLanes];
+  TN_UNROLL for (int i = 0; i < kFloatLanes; ++i) rows[i] = load<Bytes>(square + i * kVector);
+  TN_UNROLL for (int quad = 0; quad < kLanes; ++quad) {
+    transpose<4>(rows + 4 * quad);
+    TN_UNROLL for (int word = 0; word < kFloatLanes; ++word) {
+      store(square + word * kVector + 16 * quad, read<FourSums>(&rows[4 * quad + word % 4], word / 4));
+    }
   }
 }
 
@@ -90,11 +105,13 @@ bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& toke
     totals += widen(dot(Partial{}, Bytes{} + 1, load<Bytes>(token_row + k)));
     used_bits |= load<Bytes>(token_row + k) + 8;
   }
-  tokens.totals[token] = int32_t(lane_totals(totals, totals, totals, totals)[0]);
+  const uint32_t weight_offset = has_byte_weights(weight.layout) ? kByteOffset : 8;
+  tokens.excesses[token] = weight_offset * lane_totals(totals, totals, totals, totals)[0];
+  if (tokens.summing == Summing::winograd) tokens.excesses[token] += winograd_token_term(token_row, width);
   if (tokens.summing == Summing::split)
     split_token_row(token_row, token_row + tokens.token_row_bytes, round_up(width, kTokenPadding));
   if (tokens.summing == Summing::paired) take_outliers(token_row, round_up(width, kStep), tokens.outliers, token);
-  if (tokens.interleaved) interleave_token_row(token_row, round_up(width, kStep), tokens, token);
+  if (tokens.interleaved) write_into_squares(token_row, round_up(width, kStep), tokens, token);
   return tokens.bits == 8 || !any(used_bits & 0xF0);
 }
 

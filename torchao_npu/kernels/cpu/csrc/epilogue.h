@@ -37,20 +37,18 @@ TN_INLINE void finish_outputs(const Weight& weight, const Output& output, int64_
   write_floats(y, count, output.data, output.dtype, first);
 }
 
-// For at most kBlockRows rows. `sums` has `parts` token rows for each token, `stride` apart.
-__attribute__((noinline)) void write_outputs(const Product& product, Range tokens, Range rows,
-                                             const uint32_t* sums, int64_t stride, int parts) {
+TN_INLINE void write_rows(const Product& product, Range tokens, Range rows, const uint32_t* sums, int64_t stride,
+                          int parts) {
   const Weight weight = product.weight;
   const Output output = product.output;
   const int64_t count = rows.end - rows.begin;
-  const uint32_t offset = has_byte_weights(weight.layout) ? kByteOffset : 8;
   float scales[kBlockRows], biases[kBlockRows];
   if (output.dtype != Dtype::int32) read_scales(weight, rows.begin, count, scales);
   if (output.bias) read_floats(output.bias, output.bias_dtype, rows.begin, count, biases);
 
   for (int64_t token = tokens.begin; token < tokens.end; ++token, sums += parts * stride) {
     const int64_t first = token * (weight.out_features + output.gap) + rows.begin;
-    const uint32_t excess = offset * uint32_t(product.tokens.totals[token]);
+    const uint32_t excess = product.tokens.excesses[token];
     uint32_t exact[kBlockRows];
     for (int64_t r = 0; r < count; ++r) exact[r] = sums[r] - excess;
     if (parts == 2) {
@@ -68,6 +66,15 @@ __attribute__((noinline)) void write_outputs(const Product& product, Range token
     for (int64_t r = 0; r < count; ++r) y[r] = float(int32_t(exact[r])) * scales[r] * token_scale;
     finish_outputs(weight, output, token, rows, biases, y);
   }
+}
+
+// For at most kBlockRows rows. `sums` has `parts` token rows for each token, `stride` apart.
+__attribute__((noinline, flatten)) void write_outputs(const Product& product, Range tokens, Range rows,
+                                                      const uint32_t* sums, int64_t stride, int parts) {
+  // For a count that it knows, the compiler keeps a token's outputs in registers.
+  const Range whole_block = {rows.begin, rows.begin + kBlockRows};
+  if (rows.end == whole_block.end) return write_rows(product, tokens, whole_block, sums, stride, parts);
+  write_rows(product, tokens, rows, sums, stride, parts);
 }
 
 }  // namespace

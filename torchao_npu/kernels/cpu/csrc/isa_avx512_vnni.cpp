@@ -8,7 +8,10 @@
 #include "kernels.h"
 
 static constexpr tn::IsaKernels kKernels = tn::kernels_named("avx512-vnni");
+static constexpr tn::IsaKernels kWinograd = tn::kernels_named("avx512-vnni-winograd", true);
 const tn::IsaKernels* const tn::kAvx512Vnni = &kKernels;
+const tn::IsaKernels* const tn::kAvx512Winograd = &kWinograd;
 #else
 const tn::IsaKernels* const tn::kAvx512Vnni = nullptr;
+const tn::IsaKernels* const tn::kAvx512Winograd = nullptr;
 #endif

@@ -16,9 +16,10 @@ constexpr int64_t kBlockTokenRows = 128;  // token rows multiplied together
 constexpr int64_t kBlockColumns = 4096;  // so that a tile's token rows stay in the first-level cache
 
 // How products of a weight and a code are summed. Where an instruction set adds in 16 bits, those of two full
-// bytes can overflow, and need one of the other ways.
+// bytes can overflow, and need one of the last three ways.
 enum class Summing {
   plain,
+  winograd,  // 4-bit operands are added in pairs before they are multiplied: see nibble_tiles.h
   split,    // a token has two rows, code = low + 16 * high
   paired,   // in 32 bits after every two; a code too large beside its neighbour becomes an OutlierCode
   widened,  // operands take 16 bits
@@ -45,7 +46,7 @@ struct Outliers {
 struct Tokens {
   int8_t* token_rows;  // (count * parts, token_row_bytes)
   int64_t token_row_bytes;
-  int32_t* totals;     // (count,): each token's sum of codes
+  uint32_t* excesses;  // (count,): what each of a token's sums holds beside the products, as weights are offset
   const void* scales;  // float32 (count, groups)
   int64_t count;
   int bits;
@@ -66,6 +67,7 @@ struct Product {
 struct alignas(64) Scratch {
   uint32_t sums[kBlockTokenRows * kBlockRows];
   uint32_t lanes[kBlockTokenRows * kBlockRows];  // sums of interleaved tokens
+  uint32_t row_terms[kBlockRows * 16];          // a vector for each row, with Summing::winograd
   uint8_t panel[kBlockRows * (kBlockColumns + 64)];  // decoded rows
 };
 
@@ -73,13 +75,16 @@ struct IsaKernels {
   const char* name;
   bool narrow_sums;  // products are added in int16, which 8-bit by 8-bit codes would overflow
   int lanes;         // of 32 bits in a vector
+  bool winograd;     // whether that way of summing is to be used
 
   // A layer.
   void (*read_floats)(const void* array, Dtype, int64_t first, int64_t count, float* out);
   // Writes the codes and the scales of the token in `floats`, which has room for two.
   void (*quantize)(float* floats, const Rule&, const Norm&, int8_t* codes, void* scales);
-  // Fills one token's rows and total. False if a 4-bit code is out of range.
+  // Fills one token's rows and excess. False if a 4-bit code is out of range.
   bool (*arrange)(const int8_t* codes, const Weight&, const Tokens&, int64_t token, int8_t* spare);
+  // Finishes interleaved tokens without groups: transposes `lanes` by `lanes` words in place.
+  void (*transpose_square)(int8_t* square);
   // Writes outputs for at most kBlockTokenRows token rows. Marlin rows begin on a block.
   void (*multiply)(const Product&, Range tokens, Range rows, Scratch&);
 
@@ -101,7 +106,7 @@ struct IsaKernels {
 
 // Null where the compiler could not target the instruction set.
 extern const IsaKernels *const kPortable, *const kAvx2, *const kAvxVnni, *const kAvx512,
-    *const kAvx512Vnni, *const kNeonDot;
+    *const kAvx512Vnni, *const kAvx512Winograd, *const kNeonDot;
 
 // round((nibble - 8) * scale) for one group scale.
 struct alignas(16) Levels {

@@ -98,9 +98,10 @@ void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch
   }
 }
 
-constexpr IsaKernels kernels_named(const char* name) {
-  return {name, kNarrowSums, kFloatLanes, read_floats, quantize_token, arrange_token, multiply, normalize,
-          add_scaled, activate, score_experts, prepare_heads, append_to_cache, attend, merge_attention};
+constexpr IsaKernels kernels_named(const char* name, bool winograd = false) {
+  return {name, kNarrowSums, kFloatLanes, winograd, read_floats, quantize_token, arrange_token, transpose_square,
+          multiply, normalize, add_scaled, activate, score_experts, prepare_heads, append_to_cache, attend,
+          merge_attention};
 }
 
 }  // namespace

@@ -4,17 +4,21 @@
 #pragma once
 
 #include "marlin.h"
+#include "nibble_tiles.h"
 #include "outliers.h"
 #include "tiles.h"
 
 namespace tn {
 namespace {
 
-constexpr int kPanelTileRows = 6;  // by two vectors of tokens: twelve sums in sixteen registers
-constexpr int kLastTileRows = kBlockRows % kPanelTileRows;
+// By two vectors of tokens: twelve sums in sixteen registers. With more registers, one vector of tokens needs
+// eight sums to hide VNNI's latency.
+constexpr int kPanelTileRows = kHasNibbleTiles ? kNibbleTileRows : 6;
+constexpr int kLastTileRows = (kBlockRows - 1) % kPanelTileRows + 1;
 constexpr int kRoundBytes = 16;  // of a row, in one round of a tile's loop
-// Bytes of a panel row. That much of two vectors of tokens fills half the first-level cache.
-constexpr int64_t kSpan = 16384 / (2 * kFloatLanes), kSpanStride = kSpan + 64;
+// Bytes of a panel row. That much of two vectors of tokens fills half the first-level cache. The larger tiles
+// read their tokens seldom enough to take them from the second level, and gain from long runs of each row.
+constexpr int64_t kSpan = kHasNibbleTiles ? 2048 : 16384 / (2 * kFloatLanes), kSpanStride = kSpan + 64;
 // Marlin rows decode a block at a time. For few tokens, the whole block has to stay in that cache.
 constexpr int64_t kShortSpan = smaller(256, kSpan);
 
@@ -88,6 +92,7 @@ Lookahead look_beyond(const Weight& weight, Range rows, Range columns, int64_t v
 // What the tiles of one panel share.
 struct Pass {
   int64_t bytes, bytes_before_widening, token_row_stride;
+  int64_t nibble_pairs;  // in a row of int4pack, or else 0
   Lookahead lookahead;
 };
 
@@ -125,9 +130,35 @@ __attribute__((noinline)) void add_panel_tile(Pass& pass, const uint8_t* rows, c
   pass.lookahead.done = own.lookahead.done;
 }
 
+// The same on the tiles of nibble_tiles.h.
+template <bool Winograd, int Vectors>
+__attribute__((noinline)) void add_nibble_tile(Pass& pass, const uint8_t* rows, const int8_t* token_rows, Sums* sums) {
+  Pass own = pass;
+  Partial tile[Vectors][kNibbleTileRows] = {};
+  for (int64_t left = own.nibble_pairs; left > 0; left -= kVector, rows += kStep, token_rows += kStep * kFloatLanes) {
+    for (int64_t pair = 0; pair < smaller(left, kVector); pair += kRoundBytes / 2) {
+      own.lookahead.advance();
+      TN_UNROLL for (int64_t byte = pair; byte < pair + kRoundBytes / 2; byte += 4) {
+        add_nibble_word<Winograd>(tile, rows + byte, kSpanStride, token_rows + byte * kFloatLanes, own.token_row_stride);
+      }
+    }
+  }
+  TN_UNROLL for (int v = 0; v < Vectors; ++v) {
+    TN_UNROLL for (int r = 0; r < kNibbleTileRows; ++r) sums[v * kBlockRows + r] += widen(tile[v][r]);
+  }
+  pass.lookahead.done = own.lookahead.done;
+}
+
 template <Summing How, int Rows>
 TN_INLINE void add_tile(Pass& pass, const uint8_t* rows, const int8_t* token_rows, bool two_vectors, Sums* sums) {
-  (two_vectors ? add_panel_tile<How, 2, Rows> : add_panel_tile<How, 1, Rows>)(pass, rows, token_rows, sums);
+  if constexpr (kHasNibbleTiles) {
+    constexpr bool kWinograd = How == Summing::winograd;
+    const auto add = two_vectors ? add_nibble_tile<kWinograd, 2> : add_nibble_tile<kWinograd, 1>;
+    if (pass.nibble_pairs) return add(pass, rows, token_rows, sums);
+  }
+  if constexpr (How != Summing::winograd) {
+    (two_vectors ? add_panel_tile<How, 2, Rows> : add_panel_tile<How, 1, Rows>)(pass, rows, token_rows, sums);
+  }
 }
 
 // Adds the products of some columns to scratch.lanes, as sums[vector][row], and those of outliers to
@@ -143,7 +174,8 @@ void add_panel(const Product& product, Range tokens, Range rows, Range columns, 
   const int64_t narrow_bytes =
       How == Summing::plain ? 8 * int64_t{steps_before_widening(weight.layout, product.tokens.bits)} : kSpan;
   const int64_t visits = kCodeBytes * ceil_div(vectors, 2) * ceil_div(kBlockRows, kPanelTileRows);
-  Pass pass = {width * kCodeBytes, narrow_bytes, kFloatLanes * token_row_bytes,
+  const int64_t nibble_pairs = weight.layout == Layout::int4pack ? ceil_div(columns.end - columns.begin, 2) : 0;
+  Pass pass = {width * kCodeBytes, narrow_bytes, kFloatLanes * token_row_bytes, nibble_pairs,
                look_beyond(weight, rows, columns, visits)};
   const bool tiled = is_marlin(weight.layout);
   const bool is_read_again = tiled || vectors > 2 || How == Summing::paired;
@@ -155,9 +187,13 @@ void add_panel(const Product& product, Range tokens, Range rows, Range columns, 
     for (int64_t r = 0; r < height; r += kPanelTileRows) {
       // Other rows decode just before their first use, and if that is the last, in one place.
       uint8_t* const tile = scratch.panel + (is_read_again ? r : 0) * kSpanStride;
-      if (!tiled && v == 0) {
-        decode_block<kWidened>(weight, {rows.begin + r, smaller(rows.begin + r + kPanelTileRows, rows.end)}, columns,
-                               tile);
+      const Range tile_rows = {rows.begin + r, smaller(rows.begin + r + kPanelTileRows, rows.end)};
+      if (How == Summing::winograd && v == 0) {
+        const uint8_t* row = static_cast<const uint8_t*>(weight.qdata) + tile_rows.begin * weight.row_bytes;
+        decode_for_winograd(row + columns.begin / 2, weight.row_bytes, tile_rows.end - tile_rows.begin, nibble_pairs,
+                            tile, kSpanStride, reinterpret_cast<Sums*>(scratch.row_terms) + r);
+      } else if (!tiled && v == 0) {
+        decode_block<kWidened>(weight, tile_rows, columns, tile);
       }
       Sums* const sums = reinterpret_cast<Sums*>(scratch.lanes) + v * kBlockRows + r;
       if (r + kLastTileRows < height) {
@@ -183,6 +219,12 @@ void multiply_panel(const Product& product, Range tokens, Range rows, Scratch& s
     if (product.tokens.summing == Summing::paired) add = add_panel<Summing::paired>;
     if (product.tokens.summing == Summing::widened) add = add_panel<Summing::widened>, span /= 2;
   }
+  const bool has_row_terms = kHasNibbleTiles && product.tokens.summing == Summing::winograd;
+  if constexpr (kHasNibbleTiles) {
+    if (has_row_terms) add = add_panel<Summing::winograd>;
+  }
+  Sums* const row_terms = reinterpret_cast<Sums*>(scratch.row_terms);
+  if (has_row_terms) std::memset(row_terms, 0, kBlockRows * sizeof(Sums));
   Sums* const sums = reinterpret_cast<Sums*>(scratch.lanes);
   std::memset(sums, 0, vectors * kBlockRows * sizeof(Sums));
   const bool has_outliers = kNarrowSums && product.tokens.summing == Summing::paired;
@@ -190,10 +232,12 @@ void multiply_panel(const Product& product, Range tokens, Range rows, Scratch& s
   for (int64_t column = 0; column < width; column += span) {
     add(product, tokens, rows, {column, smaller(column + span, width)}, scratch);
   }
-  for (int64_t v = 0; v < vectors; ++v) {
-    for (int64_t r = 0; r < height; r += 4) {
+  for (int64_t r = 0; r < height; r += 4) {
+    const FourSums terms =
+        has_row_terms ? lane_totals(row_terms[r], row_terms[r + 1], row_terms[r + 2], row_terms[r + 3]) : FourSums{};
+    for (int64_t v = 0; v < vectors; ++v) {
       Bytes quad[4];  // each 16-byte lane becomes four rows of one token
-      TN_UNROLL for (int i = 0; i < 4; ++i) quad[i] = Bytes(sums[v * kBlockRows + r + i]);
+      TN_UNROLL for (int i = 0; i < 4; ++i) quad[i] = Bytes(sums[v * kBlockRows + r + i] - terms[i]);
       transpose<4>(quad);
       TN_UNROLL for (int token = 0; token < kFloatLanes; ++token) {
         uint32_t* const place = scratch.sums + (v * kFloatLanes + token) * kBlockRows + r;

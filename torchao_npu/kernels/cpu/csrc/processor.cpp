@@ -28,6 +28,8 @@ struct UsableIsas {
     unsigned eax, ebx, ecx, edx;
     const bool avx512_vnni = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (ecx >> 11 & 1);
     const bool avx_vnni = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+    // Zen has four vector adders and two multipliers. Intel's 512-bit additions take a multiplier's turn.
+    add(kAvx512Winograd, avx512 && avx512_vnni && __builtin_cpu_is("amd"));
     add(kAvx512Vnni, avx512 && avx512_vnni);
     add(kAvxVnni, avx2 && avx_vnni);
     add(kAvx512, avx512);

@@ -94,6 +94,11 @@ bool panels_pay(const Weight& weight, int64_t tokens, const IsaKernels& kernels)
 }
 
 Summing first_choice(const IsaKernels& kernels, const Weight& weight, int bits, int64_t tokens) {
+  // One vector of tokens is bound by its loads, not by its multiplications.
+  const bool has_nibbles = bits == 4 && weight.layout == Layout::int4pack && !has_groups(weight);
+  if (kernels.winograd && has_nibbles && tokens > kernels.lanes && panels_pay(weight, tokens, kernels)) {
+    return Summing::winograd;
+  }
   if (!kernels.narrow_sums || bits == 4 || !has_byte_weights(weight.layout)) return Summing::plain;
   return panels_pay(weight, tokens, kernels) ? Summing::paired : Summing::split;
 }
@@ -132,7 +137,7 @@ Tokens take_tokens(Workspace& workspace, const IsaKernels& kernels, const Weight
   }
   const int64_t token_rows = tokens.interleaved ? round_up(count, kernels.lanes) : count * tokens.parts;
   tokens.token_rows = workspace.take(token_rows, tokens.token_row_bytes).at<int8_t>();
-  tokens.totals = workspace.take(1, count * sizeof(int32_t)).at<int32_t>();
+  tokens.excesses = workspace.take(1, count * sizeof(uint32_t)).at<uint32_t>();
   if (summing == Summing::paired) tokens.outliers = take_outlier_lists(workspace, count, weight.width);
   return tokens;
 }
@@ -147,6 +152,21 @@ void clear_tokens(Team& team, const Tokens& tokens) {
     if (!has_idle_lanes) return;
     int8_t* last_vector = tokens.token_rows + tokens.count / lanes * lanes * tokens.token_row_bytes;
     std::memset(last_vector, 0, lanes * tokens.token_row_bytes);
+  });
+  team.wait();
+}
+
+// The last step of interleaving, which needs all tokens of a vector.
+void transpose_tokens(Team& team, const Tokens& tokens, int64_t width) {
+  const int64_t lanes = team.kernels().lanes, vector_bytes = 4 * lanes;
+  const int64_t code_bytes = tokens.summing == Summing::widened ? 2 : 1;
+  const int64_t squares = round_up(width, 2 * vector_bytes) * code_bytes / vector_bytes;  // of a vector of tokens
+  const int64_t all = squares * ceil_div(tokens.count, lanes);
+  team.share(all, std::min(squares, ceil_div(all, team.size())), [&](Range range) {
+    for (int64_t square = range.begin; square < range.end; ++square) {
+      const int64_t row_offset = square / squares * tokens.token_row_bytes + square % squares * vector_bytes;
+      team.kernels().transpose_square(tokens.token_rows + lanes * row_offset);
+    }
   });
   team.wait();
 }
@@ -178,6 +198,7 @@ void arrange_and_multiply(Team& team, const Workspace& workspace, const MatmulBu
     team.wait();  // until every member has counted the outliers, which are about to be overwritten
     tokens = arranged(Summing::widened);
   }
+  if (tokens.interleaved && !has_groups(weight)) transpose_tokens(team, tokens, weight.width);
   multiply(team, tokens, projections, *buffers.scratch.at<Scratch>(team.member()));
 }
 
