@@ -165,7 +165,7 @@ def _run_matmuls(gpu: launching.Card) -> None:
             sizes = layer.weight.scheme.layout.name, groups_of(layer.weight.scheme), n, k, gpu
             for count in {plan_matmul(each, *sizes): each for each in _TOKEN_COUNTS}.values():
                 layer.linear(x := tokens(count, k), bias)
-                if k == model.hidden:  # after a fused norm
+                if k == model.hidden:  # tokens from `QuantizedActivation.from_hp`
                     layer.matmul(*layer.quantize(x), bias, x.dtype)
     for shape, scheme in product(EXPERTS, _MATMUL_SCHEMES):
         layer, ends = bind(scheme, *shape), empty(shape[0], dtype=torch.int32)

@@ -11,6 +11,9 @@ from ..formats import INT4, INT8, MAX_WIDTH, InputRule, default_grid
 from ..layouts.nibbles import unpack_nibbles
 from .operands import Norm, PackedWeight
 
+# Codes of this dtype are int8 ones in another order: a token's even columns, and then its odd ones.
+PLANAR = torch.uint8
+
 
 class Kernel(ABC):
     """One back end. Where a method's `weight` is None, only tokens are to be quantized."""
@@ -33,6 +36,10 @@ class Kernel(ABC):
 
     def is_simulated(self) -> bool:
         """Whether it works on CPU tensors in place of its device's, so it may be forced there."""
+        return False
+
+    def writes_planar(self, rule: InputRule, weight: PackedWeight | None, has_norm: bool) -> bool:
+        """Whether `quantize` gives `PLANAR` codes for this layer."""
         return False
 
     @abstractmethod
@@ -157,7 +164,9 @@ class BoundLinear(ABC):
         return self._own_codes(codes.reshape(count, codes.shape[-1])), scale
 
     def _own_codes(self, codes: Tensor) -> Tensor:
-        """Tokens may have been quantized on an NPU, and then moved."""
+        """Tokens may have been quantized on another device, or for another layout."""
+        if codes.dtype is PLANAR and self.rule.grid.code_dtype is not PLANAR:
+            return codes.view(torch.int8).unflatten(-1, (2, -1)).mT.flatten(-2)
         if codes.dtype is torch.int32 and not self.kernel.packs_codes:
             return unpack_nibbles(codes)[..., : self.rule.padded_width]
         return codes

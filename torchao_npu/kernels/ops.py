@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..layouts import ceil_div
 from .binding import bound_for
+from .kernel import PLANAR
 from .operands import Norm, form_from_json
 from .registry import choose_kernel
 
@@ -88,8 +89,12 @@ def fake_quantize(
     rule, weight = form_from_json(form).operands(parts)
     width, dtype = rule.padded_width, rule.grid.code_dtype
     groups = [rule.grid.group_count(width)] if rule.grid.group_size else []
-    if rule.bits == 4 and not x.is_meta and choose_kernel(x.device, rule, weight)[0].packs_codes:
-        width, dtype = ceil_div(width, 8), torch.int32
+    if not x.is_meta:
+        kernel, _ = choose_kernel(x.device, rule, weight)
+        if rule.bits == 4 and kernel.packs_codes:
+            width, dtype = ceil_div(width, 8), torch.int32
+        if kernel.writes_planar(rule, weight, has_norm=gain is not None):
+            dtype = PLANAR
     codes = x.new_empty((*x.shape[:-1], width), dtype=dtype)
     return codes, x.new_empty((*x.shape[:-1], *groups), dtype=torch.float32)
 

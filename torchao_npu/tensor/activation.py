@@ -21,7 +21,8 @@ class QuantizedActivation(QuantizedTensor):
     input rule has the same fingerprint. `from_hp` makes one.
 
     Attributes:
-        qdata: int8 codes (..., padded width).
+        qdata: int8 codes (..., padded width). A fused norm on a GPU may give uint8 instead,
+            which marks the same codes with a token's even columns before its odd ones.
         scale: float32 (...), one for each token; (..., groups) if its groups have their own.
 
     Example:

@@ -45,13 +45,25 @@ def test_a_layer_is_two_launches_and_one_for_a_split(scheme, count):
         assert [each.name for each in rest] == ["add_splits"] * (matmul.grid[1] > 1)
 
 
-@pytest.mark.parametrize(("count", "between"), [(16, []), (4096, ["separate_columns"])])
-def test_a_fused_norm_shares_the_launch_of_the_quantizer(count, between):
+@pytest.mark.parametrize("scheme", DYNAMIC_SCHEMES)
+@pytest.mark.parametrize("count", [16, 4096])
+def test_a_fused_norm_shares_the_launch_of_the_quantizer(scheme, count):
     def run():
-        layer, x = bind("w4a4", 14336, 4096, calibrated=True), tokens(count, 4096)
-        layer.matmul(*layer.add_quantize(x, x, Norm(empty(4096), None, 1e-5))[:2], None, x.dtype)
+        layer, x = bind(scheme, 14336, 4096, calibrated=True), tokens(count, 4096)
+        norm = Norm(empty(4096), None, 1e-5)
+        layer.matmul(*layer.quantize(x, norm), None, x.dtype)
+        layer.matmul(*layer.add_quantize(x, x, norm)[:2], None, x.dtype)
 
-    assert [each.name for each in record(90, run)] == ["mix_and_quantize", *between, "multiply"]
+    assert [each.is_quantizer for each in record(90, run)] == [True, False] * 2
+
+
+@pytest.mark.parametrize("count", [16, 4096])
+def test_experts_are_two_launches(count):
+    def run():
+        layer, ends = bind("w4a4", 8, 4096, 4096), empty(8, dtype=torch.int32)
+        layer.grouped_matmul(*layer.quantize(tokens(count, 4096)), ends, torch.bfloat16)
+
+    assert [each.name for each in record(90, run)] == ["mix_and_quantize", "multiply_groups"]
 
 
 def test_the_rotation_of_every_width_up_to_32768_is_fused():
@@ -77,7 +89,9 @@ def test_doctor_reaches_every_kernel_and_tile_of_real_models(capability, monkeyp
                 layer, ends = bind(case.scheme, 4, *case[2:4]), empty(4, dtype=torch.int32)
                 layer.grouped_matmul(*layer.quantize(x), ends, x.dtype)
             elif case.scheme != "w8a8-static":
-                bind(case.scheme, *case[2:4]).linear(x)
+                (layer := bind(case.scheme, *case[2:4])).linear(x)
+                if layer.weight.scheme.has_exact_sums:
+                    layer.accumulate(layer.quantize(x)[0])
 
     reached = {*map(form_of, record(capability, run))}
     assert {*map(form_of, all_launches(capability))} - reached == set()

@@ -45,6 +45,12 @@ class CUDAKernel(Kernel):
             return None
         return integer_obstacle("CUDA", rule, weight, _LAYOUTS)
 
+    def writes_planar(self, rule: InputRule, weight: PackedWeight | None, has_norm: bool) -> bool:
+        """After a norm and for experts. Other codes are shown to the user, in their own order."""
+        if weight is None or not (has_norm or weight.qdata.dim() == 3):
+            return False
+        return takes_planar(rule, weight)
+
     def describe(self, rule: InputRule, weight: PackedWeight, dtype: torch.dtype) -> str:
         if obstacle := fusion_obstacle(rule.transform):
             return f"cuda-triton, after a float32 transform in PyTorch, since {obstacle}"
@@ -56,6 +62,17 @@ class CUDAKernel(Kernel):
         if reason := self.rejects(rule, weight):
             raise ValueError(reason)
         return TritonLinear(self, rule, weight)
+
+
+def reads_planar(weight: PackedWeight) -> bool:
+    """Whether its matmul is fastest with a token's even columns apart from its odd ones."""
+    scheme = weight.scheme
+    return scheme.layout.name == "int4pack" and scheme.has_exact_sums and weight.width % 2 == 0
+
+
+def takes_planar(rule: InputRule, weight: PackedWeight) -> bool:
+    """Whether the quantizer can also write them so. It separates each row of a token's matrix."""
+    return reads_planar(weight) and rule.transform.columns % 2 == 0
 
 
 def element_of(grid: Grid) -> str:

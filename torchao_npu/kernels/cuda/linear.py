@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...formats import FLOAT_DTYPES, InputRule
-from ..kernel import BoundLinear, Kernel, with_tokens_of
+from ..kernel import PLANAR, BoundLinear, Kernel, with_tokens_of
 from ..operands import Norm, PackedWeight
 from .checks import operand
+from .kernel import takes_planar
 from .launching import is_current, noting_launches
 from .multiplier import Multiplier
 from .quantizer import Quantizer
@@ -39,14 +40,23 @@ class TritonLinear(BoundLinear):
         return self._multiplier
 
     def _quantize(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
-        return self._quantizer_for(x)(x, norm)
+        planar = self.kernel.writes_planar(self.rule, self.weight, has_norm=norm is not None)
+        codes, scale = self._quantizer_for(x)(x, norm, planar)
+        return codes.view(PLANAR) if planar else codes, scale
 
     def add_quantize(
         self, x: Tensor, residual: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor, Tensor]:
         terms = x.reshape(-1, self.rule.width), residual.reshape(-1, self.rule.width)
-        codes, scale, total = self._quantizer_for(x).add(*terms, norm)
+        planar = self.kernel.writes_planar(self.rule, self.weight, has_norm=True)
+        codes, scale, total = self._quantizer_for(x).add(*terms, norm, planar)
+        codes = codes.view(PLANAR) if planar else codes
         return with_tokens_of(x, codes), with_tokens_of(x, scale), with_tokens_of(x, total)
+
+    def _own_codes(self, codes: Tensor) -> Tensor:
+        if codes.dtype is PLANAR and self._multiplier.reads_planar:
+            return codes
+        return super()._own_codes(codes)
 
     def _matmul(
         self, codes: Tensor, scale: Tensor, bias: Tensor | None, dtype: torch.dtype
@@ -86,7 +96,7 @@ class TritonLinear(BoundLinear):
 
     def _multiply(self, tokens: Tensor, bias: Tensor | None) -> Tensor:
         quantizer, multiplier = self._quantizer, self._single()
-        if not (quantizer.writes_planar and multiplier.reads_planar):
+        if not takes_planar(self.rule, self.weight):
             codes, scale = quantizer(tokens, None)
             return multiplier(codes, scale, bias, tokens.dtype)
         codes, scale = quantizer(tokens, None, planar=True)

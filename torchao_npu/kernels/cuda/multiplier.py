@@ -5,10 +5,11 @@ from torch import Tensor
 
 from ...formats import FLOAT_DTYPES
 from ...layouts import ceil_div
+from ..kernel import PLANAR
 from ..operands import PackedWeight
 from . import experts, products
 from .checks import operand, optional
-from .kernel import is_interpreted
+from .kernel import is_interpreted, reads_planar
 from .launching import Options, card_of, launch
 from .plans import groups_of, plan_experts, plan_matmul
 from .quantizer import to_planar
@@ -28,14 +29,14 @@ class Multiplier:
         self.weight, self.device = weight._replace(**checked), device  # type: ignore[arg-type]
         self.groups, token_grid = groups_of(weight.scheme), weight.scheme.token_grid
         self._token_groups = (token_grid.group_count(k),) if token_grid.group_size else ()
-        self.reads_planar = layout == "int4pack" and k % 2 == 0 and not self.groups.size
+        self.reads_planar = reads_planar(weight)
         self._card = card_of(device)
         self._stride = weight.qdata.shape[-1] * weight.qdata.itemsize
 
     def __call__(
         self, codes: Tensor, token_scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """For codes in their natural order. With no `token_scale`, it gives the integer sums."""
+        """With no `token_scale`, it gives the integer sums."""
         codes, token_scale, planar = self._tokens(codes, token_scale, readers=1)
         return self.run(codes, token_scale, bias, dtype, planar)
 
@@ -43,13 +44,16 @@ class Multiplier:
         self, codes: Tensor, token_scale: Tensor | None, readers: int
     ) -> tuple[Tensor, Tensor | None, bool]:
         """Checked codes and scales, and whether the codes are now planar."""
-        count = codes.shape[0]
+        count, is_planar = codes.shape[0], self.reads_planar and codes.dtype is PLANAR
+        if is_planar:
+            codes = codes.view(torch.int8)
         codes = operand("codes", codes, self.device, (count, self.weight.width), torch.int8)
         shape = count, *self._token_groups
         token_scale = optional("token_scale", token_scale, self.device, shape, torch.float32)
         # Many tokens are read many times, so it pays to sort their columns once.
-        planar = self.reads_planar and count > 16 * readers
-        return to_planar(codes) if planar else codes, token_scale, planar
+        if self.reads_planar and not is_planar and count > 16 * readers:
+            return to_planar(codes), token_scale, True
+        return codes, token_scale, is_planar
 
     def _scales(self, token_scale: Tensor | None) -> tuple[Tensor | None, ...]:
         """Those of the tokens' groups, of whole tokens, and of the weight's rows."""

@@ -35,8 +35,6 @@ class Quantizer:
         }
         self.rule, self.device = rule.with_tensors(**checked), device
         self.width, self.padded_width = rule.width, rule.padded_width
-        # The fused kernel separates the columns of each row of the token's matrix.
-        self.writes_planar = columns % 2 == 0
         self.factors = factors.Watch(rule.transform)
         self._card = card_of(device)
         self._group = rule.grid.group_size or 0
@@ -49,12 +47,14 @@ class Quantizer:
         """Tokens (M, width) to codes and scales. `rounding.py` describes the planar order."""
         return self._quantize(self._checked(x), None, None, norm, planar)
 
-    def add(self, x: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor, Tensor]:
+    def add(
+        self, x: Tensor, residual: Tensor, norm: Norm, planar: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """The codes and scales of `x + residual`, and that sum."""
         x = self._checked(x)
         residual = operand("residual", residual, self.device, tuple(x.shape), x.dtype)
         total = torch.empty_like(x)
-        return *self._quantize(x, residual, total, norm, False), total
+        return *self._quantize(x, residual, total, norm, planar), total
 
     def _checked(self, x: Tensor) -> Tensor:
         return operand("x", x, self.device, (x.shape[0], self.width), *FLOAT_DTYPES)
