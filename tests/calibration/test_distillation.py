@@ -72,7 +72,7 @@ def test_the_gradient_of_block_after_block_equals_that_of_the_whole_model():
     layer.weight.mul_(5)
     distiller, lesson = run.distiller, run.distiller.lessons[0]
     students = {block: distiller._students(run.groups[block], run.recipes) for block in run.groups}
-    distiller._backpropagate(students, lesson)
+    distiller._backpropagate(students, lesson, typical := 1e-3)
     (student,) = (s for each in students.values() for s in each if s.slots[0].module is layer)
     found = student._outputs[0].log_gains.grad
 
@@ -84,7 +84,8 @@ def test_the_gradient_of_block_after_block_equals_that_of_the_whole_model():
     wanted = run.exact(ids).logits.log_softmax(-1)
     with torch.enable_grad():
         gaps = wanted - model(ids).logits.log_softmax(-1)
-        (wanted.exp() * gaps).sum().backward()
+        divergences = (wanted.exp() * gaps).sum(-1)
+        (typical * torch.log(1 + divergences / typical)).sum().backward()
     assert relative_error(found, log_gains.grad) < 0.15
 
 
@@ -110,9 +111,9 @@ def test_it_rounds_tokens_as_the_target_will_and_installs_the_configs_grid(monke
         seen.update((as_served, weight.spec.token_grid) for weight in found.values())
         return found
 
-    losses = iter([2.0, 1.0])
+    losses = iter(torch.tensor([[2.0], [1.0]]))
     monkeypatch.setattr(StudentGroup, "weights", weights)
-    monkeypatch.setattr(Distiller, "_held_out_loss", lambda *_: next(losses))
+    monkeypatch.setattr(Distiller, "_held_out_losses", lambda *_: next(losses))
     model = quickly_best(monkeypatch, target="compressed-tensors")
     assert seen == {(True, "unrounded"), (False, "int8")}
     assert model.model.layers[0].mlp.up_proj.weight.scheme == "w4a8"

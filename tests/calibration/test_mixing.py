@@ -45,3 +45,13 @@ def test_a_model_that_cannot_write_is_calibrated_on_the_data_alone(monkeypatch):
         report = tn.calibrate_(model, CONFIGS["w4a8"], [token_ids(80, 64)])
     assert {layer.scheme for layer in report} == {"w4a8"} and not report.unreached
     assert type(model.lm_head.weight) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize(("end", "from_the_start"), [(0, 2), (1, 4)])
+def test_first_tokens_vary_where_prompts_have_no_start_token(monkeypatch, end, from_the_start):
+    monkeypatch.setattr(sampling, "_LENGTH", 80)
+    source = Source(tiny_model(num_hidden_layers=1, bos_token_id=0, eos_token_id=end))
+    rows = [
+        row for each in sampling.sample_text(source, torch.device("cpu"), 0, 320) for row in each
+    ]
+    assert len(rows) == 4 and sum(row[0] == 0 for row in rows) == from_the_start

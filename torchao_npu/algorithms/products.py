@@ -1,7 +1,8 @@
 """Calibration's large float32 matmuls.
 
 On x86 PyTorch gives them to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which it
-also ships, uses it on all, at the same precision.
+also ships, uses it on all, at the same precision. Where a processor multiplies bfloat16 itself,
+that is at least twice as fast again, and exact enough for sums over many tokens and for gradients.
 """
 
 from typing import Any
@@ -11,6 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+# Older releases of torch cannot say. Emulated bfloat16 is slower than float32.
+_FEATURES = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+_HAS_BFLOAT16 = bool(_FEATURES.get("avx512_bf16"))
+_DTYPES = (torch.float32, torch.bfloat16) if _HAS_BFLOAT16 else (torch.float32,)
 _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN's setup costs more than it saves
 
 
@@ -22,12 +27,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def rough_rows(x: Tensor, partner_rows: int) -> Tensor:
+    """`x`, contiguous, in the fastest dtype for a `linear` with a matrix of that many rows."""
+    is_large = x.numel() * partner_rows >= _FEWEST_PRODUCTS
+    dtype = torch.bfloat16 if _HAS_BFLOAT16 and x.is_cpu and is_large else x.dtype
+    return x.to(dtype).contiguous()
+
+
+def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear`, but its operands and its result may have been rounded to bfloat16."""
+    if not (_HAS_BFLOAT16 and _suits_onednn(x, weight)):
+        return linear(x, weight)
+    y = _Linear.apply(x.bfloat16().flatten(0, -2), weight.bfloat16())
+    return y.float().unflatten(0, x.shape[:-1])
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     for tensor in (x, weight):
         is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-        if not (is_plain and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.dim() > 1):
+        if not (is_plain and tensor.is_cpu and tensor.dtype in _DTYPES and tensor.dim() > 1):
             return False
-    return _HAS_BOTH and x.numel() * len(weight) >= _FEWEST_PRODUCTS
+    return _HAS_BOTH and x.dtype == weight.dtype and x.numel() * len(weight) >= _FEWEST_PRODUCTS
 
 
 class _Linear(torch.autograd.Function):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._utils import ranks
-from .products import linear
+from .products import linear, rough_rows
 
 _PANEL = 256
 
@@ -73,11 +73,13 @@ class InputMoments:
         x = x * weights
         self.count += weights.square().sum()
         self.sum.addmv_(x.mT, weights[:, 0])
-        channels = x.mT.contiguous()
-        if x_float is not None:
+        if x_float is None:
+            channels = x.mT.contiguous()  # `is_singular` needs all of float32
+        else:
             x_float = x_float * weights
             self.float_sum.addmv_(x_float.mT, weights[:, 0])
-            float_channels = x_float.mT.contiguous()
+            channels = rough_rows(x.mT, x_float.shape[1])
+            float_channels = x_float.to(channels.dtype).mT.contiguous()
         for start in range(0, len(channels), _PANEL):  # in panels, to keep the temporaries small
             stop = start + _PANEL
             panel = channels[start:stop]

@@ -85,7 +85,7 @@ class CalibrationOptions:
     distillation_epochs: float = 1.0
     # Seven times these rates make a W4A8 model worse, since its codes cannot follow.
     distillation_rates: LearningRates = LearningRates(
-        channel_scale=3e-4, kronecker=3e-5, shift=1e-3, clip_ratio=1e-3, row_scale=3e-4
+        channel_scale=5e-4, kronecker=5e-5, shift=2e-3, clip_ratio=1e-3, row_scale=5e-4
     )
     min_steps: int = 24
     warmup_steps: int = 5

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from ...algorithms.statistics import InputMoments, token_weights
 from ...graph.trace import Arguments
 from ...layers import Slot, SlotKind, slots
 from ..options import CalibrationOptions
+from .attention_cache import AttentionCache
 from .block_io import Sample, StopForward, without_padding
 from .blocks import Group
 from .watching import imposing_routing, noting_routing, routing_no_padding, watching_input
@@ -66,6 +67,7 @@ class BlockPair:
         self._inputs: dict[int, dict[Slot, list[CapturedInput]]] = {}
         self._outputs: dict[int, Tensor] = {}
         self._cached_bytes = 0
+        self._attention: dict[int, AttentionCache] = defaultdict(AttentionCache)
 
     def inside(self, copy: nn.Module, slot: Slot) -> Slot:
         """The counterpart of the model's `slot` in a copy of the block."""
@@ -95,7 +97,9 @@ class BlockPair:
         if hidden is not None:
             arguments = with_first_tensor(arguments, hidden)
         args, kwargs = map_tensors(self._to_work_device, arguments)
-        with _with_faster_matmuls(copy):
+        is_repeated = copy is self.quantized_block and self.groups and not torch.is_grad_enabled()
+        attention = self._attention[id(sample)] if is_repeated else nullcontext()
+        with _with_faster_matmuls(copy), attention:
             return first_tensor(copy(*args, **kwargs))
 
     def float_output(self, sample: Sample) -> Tensor:
@@ -156,6 +160,7 @@ class BlockPair:
             sample.float_hidden = self._outputs.pop(id(sample))
             sample.quantized_hidden = output.cpu()
             del sample.arguments[self.block]
+            self._attention.pop(id(sample), None)
 
     def _run_float_block(self, sample: Sample) -> None:
         self._outputs[id(sample)] = self.run(self.float_block, sample, sample.float_hidden).cpu()

@@ -21,6 +21,7 @@ from ..capture.weight_source import Source
 
 TOKENS = 16384
 _LENGTH, _ROWS = 256, 32
+_OPENING = 8  # tokens, after which a text is well under way
 # Larger models write well at 4 bits, and a copy at 8 would outgrow the finished model.
 _SMALL_MODEL_WEIGHTS = 5e8
 
@@ -64,7 +65,20 @@ def sample_text(source: Source, device: torch.device, seed: int, tokens: int) ->
             output = model(torch.cat(recent, 1).to(device), use_cache=True, **{keyword: cache})
             cache = getattr(output, keyword, None)
             rounds[-1].append(_draw(output.logits[:, -1, :vocabulary], generator))
-    return [torch.cat(columns, 1) for columns in rounds]
+    samples = [torch.cat(columns, 1) for columns in rounds]
+    # Such a token only stands between documents, so a prompt begins without it.
+    is_separator = start == getattr(config, "eos_token_id", None)
+    return _with_other_first_tokens(samples) if is_separator and length > 8 * _OPENING else samples
+
+
+def _with_other_first_tokens(samples: list[Tensor]) -> list[Tensor]:
+    """Half of the rows lose their opening.
+
+    Every later token attends to the first one, whose activations are massive. Calibrated on one
+    first token alone, a model gets those wrong for all others.
+    """
+    halves = (half for rows in samples for half in rows.tensor_split(2))
+    return [rows[:, _OPENING * (index % 2) :] for index, rows in enumerate(halves) if len(rows)]
 
 
 def _draw(logits: Tensor, generator: torch.Generator) -> Tensor:

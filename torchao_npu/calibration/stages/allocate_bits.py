@@ -23,8 +23,8 @@ from ..capture.weight_source import Source
 from ..data.batches import Batch
 from ..options import CalibrationOptions
 from ..recipe import Recipe
+from .backpropagation import output_values
 from .group import calibrate_group
-from .tail import output_values
 
 
 @dataclass

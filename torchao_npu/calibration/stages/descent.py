@@ -38,8 +38,13 @@ class Descent:
         self._schedule = torch.optim.lr_scheduler.LambdaLR(self._optimizer, warmup_then_cosine)
         self._zero_gradients()
 
-    def step(self) -> None:
-        ranks.sum_(*(tensor.grad for tensor in self._tensors if tensor.grad is not None))
+    def step(self, normalized: bool = False) -> None:
+        """With `normalized`, every step's gradient counts alike, whatever its size."""
+        gradients = [tensor.grad for tensor in self._tensors if tensor.grad is not None]
+        ranks.sum_(*gradients)
+        if normalized and (size := float(nn.utils.get_total_norm(gradients))) > 0:
+            for gradient in gradients:
+                gradient.div_(size)
         self._optimizer.step()
         self._schedule.step()
         self._zero_gradients()

@@ -1,12 +1,10 @@
 """`effort="best"`: training what is continuous in a quantized model on the float model's output.
 
-One block at a time is on the work device. The forward pass runs on the integer kernels and keeps
-each block's input, and the backward pass runs each block again.
+The forward pass runs on the integer kernels, and the backward pass on differentiable stand-ins.
 """
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,9 +23,9 @@ from ..capture.weight_source import Source
 from ..data.batches import Batch
 from ..options import CalibrationOptions
 from ..recipe import Recipe
+from .backpropagation import backpropagate, hidden_states, output_values
 from .descent import Descent, count_steps, shuffled_forever
 from .student import StudentGroup
-from .tail import output_values, tail_gradient
 
 Students = dict[nn.Module, list[StudentGroup]]  # by block
 
@@ -71,9 +69,11 @@ class Distiller:
         if not parameters:
             say("Distillation is skipped: these layers have nothing that it can train.")
             return {}
-        if not (before := self._held_out_loss(students)) > 0:
+        losses = self._held_out_losses(students)
+        if not (typical := self._typical(losses)) > 0:
             say("Distillation is skipped: no held-out data gives a loss to judge it by.")
             return {}
+        before = self._mean(_softened(losses, typical))
         fitted = [lesson for lesson in self.lessons if not lesson.batch.held_out]
         steps = count_steps(
             len(fitted), self.options.distillation_epochs, self.device, self.options
@@ -82,12 +82,12 @@ class Distiller:
         lessons = shuffled_forever(fitted, seed)
         for _ in progress(range(steps), "Distilling", "step"):
             if (lesson := next(lessons, None)) is not None:
-                self._backpropagate(students, lesson)
-            descent.step()
+                self._backpropagate(students, lesson, typical)
+            descent.step(normalized=True)
             if descent.has_diverged():
                 say("Distillation diverged, and is dropped.")
                 return {}
-        after = self._held_out_loss(students)
+        after = self._mean(_softened(self._held_out_losses(students), typical))
         change = f"Distillation took the held-out loss from {before:.4g} to {after:.4g}"
         if not after < before:
             say(f"{change}, so it is dropped.")
@@ -111,49 +111,52 @@ class Distiller:
             return capture(self.source.model, self.chain, batch)
 
     def _hidden_states(self, students: Students, sample: Sample) -> list[Any]:
-        """None for the first block's input, and then each block's output."""
-        hidden: list[Any] = [None]
-        for block in self.chain.blocks:
-            with self.source.holding(block):
-                pair = BlockPair(block, [], [sample], self.device, self.options)
-                for student in students[block]:
-                    for slot, weight in student.weights(as_served=True).items():
-                        place = pair.inside(pair.quantized_block, slot)
-                        install_weight(place, weight.to(self.device, torch.float32))
-                hidden.append(pair.run(pair.quantized_block, sample, hidden[-1]).cpu())
-        return hidden
+        def on_the_kernels(block: nn.Module, x: Tensor | None) -> Tensor:
+            pair = BlockPair(block, [], [sample], self.device, self.options)
+            for student in students[block]:
+                for slot, weight in student.weights(as_served=True).items():
+                    place = pair.inside(pair.quantized_block, slot)
+                    install_weight(place, weight.to(self.device, torch.float32))
+            return pair.run(pair.quantized_block, sample, x)
 
-    def _backpropagate(self, students: Students, lesson: _Lesson) -> None:
+        return hidden_states(self.source, self.chain, on_the_kernels)
+
+    def _backpropagate(self, students: Students, lesson: _Lesson, typical: float) -> None:
         (sample,) = self._capture(lesson.batch)
         hidden = self._hidden_states(students, sample)
-        loss = partial(_summed_loss, sample, self._output(sample, lesson.float_hidden))
-        gradient = tail_gradient(self.source, self.chain, sample, hidden.pop(), loss)
-        for block in reversed(self.chain.blocks):
-            x = hidden.pop()
-            with self.source.holding(block), ExitStack() as stack:
-                pair = BlockPair(block, [], [sample], self.device, self.options)
+        wanted = self._output(sample, lesson.float_hidden)
+
+        def loss(output: Any) -> Tensor:
+            # The gradient of a mean would underflow in a float16 head.
+            return _softened(_token_losses(sample, wanted, output), typical).sum()
+
+        def with_gradients(block: nn.Module, x: Tensor | None) -> Tensor:
+            pair = BlockPair(block, [], [sample], self.device, self.options)
+            with ExitStack() as stack:
                 for student in students[block]:
                     stack.enter_context(student.differentiable_in(pair))
-                stack.enter_context(torch.enable_grad())
-                y = pair.run(
-                    pair.quantized_block, sample, None if x is None else x.requires_grad_()
-                )
-                if y.requires_grad:
-                    y.backward(gradient.to(y))
-            if x is not None:
-                gradient = x.grad
+                return pair.run(pair.quantized_block, sample, x)
 
-    def _held_out_loss(self, students: Students) -> float:
-        """The mean for a held-out token, or zero if there is none."""
-        loss, tokens = 0.0, 0
+        backpropagate(self.source, self.chain, sample, hidden, loss, with_gradients)
+
+    def _held_out_losses(self, students: Students) -> Tensor:
+        """One for each of this rank's held-out tokens."""
+        losses = [torch.empty(0, dtype=torch.float32, device="cpu")]
         for lesson in (each for each in self.lessons if each.batch.held_out):
             (sample,) = self._capture(lesson.batch)
             wanted = self._output(sample, lesson.float_hidden)
             found = self._output(sample, self._hidden_states(students, sample)[-1])
-            loss += float(_summed_loss(sample, wanted, found))
-            tokens += len(output_values(wanted, sample)[0])
-        all_loss, all_tokens = ranks.total([loss, tokens], self.device)
-        return all_loss / max(all_tokens, 1)
+            losses.append(_token_losses(sample, wanted, found).cpu())
+        return torch.cat(losses)
+
+    def _mean(self, losses: Tensor) -> float:
+        """Over all ranks, or zero if there is no token."""
+        total, count = ranks.total([float(losses.sum()), len(losses)], self.device)
+        return total / max(count, 1)
+
+    def _typical(self, losses: Tensor) -> float:
+        """The mean of the ranks' medians."""
+        return self._mean(losses.median().expand_as(losses))
 
     def _output(self, sample: Sample, hidden: Tensor) -> Any:
         with self.source.paging():
@@ -164,15 +167,21 @@ def _weight(slot: Slot) -> Any:
     return slot.weight
 
 
-def _summed_loss(sample: Sample, float_output: Any, output: Any) -> Tensor:
-    """The KL divergence of logits, or the squared error of any other output, over all tokens.
-
-    The gradient of a mean would underflow in a float16 head.
-    """
+def _token_losses(sample: Sample, float_output: Any, output: Any) -> Tensor:
+    """For each token, the KL divergence of logits, or the squared error of any other output."""
     wanted, are_logits = output_values(float_output, sample)
     found, _ = output_values(output, sample)
     if not are_logits:
-        return F.mse_loss(found, wanted, reduction="sum")
+        return (found - wanted).square().sum(-1)
     # A model may rule out some classes with logits of minus infinity.
     found, wanted = (each.clamp(min=-1e30).log_softmax(-1) for each in (found, wanted))
-    return F.kl_div(found, wanted, reduction="sum", log_target=True)
+    return F.kl_div(found, wanted, reduction="none", log_target=True).sum(-1).clamp(min=0)
+
+
+def _softened(losses: Tensor, typical: float) -> Tensor:
+    """Small losses stay as they are, and large ones grow as their logarithm.
+
+    A twentieth of the tokens has two fifths of the divergence. That is mostly chance in the
+    rounding, and their gradients would drown what all tokens have in common.
+    """
+    return typical * (losses / typical).log1p()

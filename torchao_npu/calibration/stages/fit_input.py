@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._utils import ranks
-from ...algorithms.products import linear
+from ...algorithms.products import linear, rough_linear
 from ...algorithms.smoothing import channel_scales, kronecker_factors
 from ...algorithms.statistics import InputMoments
 from ...formats import Grid, InputRule, Scheme
@@ -67,8 +67,8 @@ class InputFitter:
             from_weights = float(transformed.square().sum() * weight_noise[expert])
             for index, ratio in enumerate(clip_ratios):
                 rounded = rounded_tokens(replace(rule, clip_ratio=ratio), x) * weights
-                from_tokens = float(linear(rounded - transformed, rows[expert]).square().sum())
-                errors[index] += from_tokens + from_weights
+                from_tokens = rough_linear(rounded - transformed, rows[expert]).square().sum()
+                errors[index] += float(from_tokens) + from_weights
         return ranks.total(errors, self.pair.device)
 
     def _inputs(self, samples: Iterable[Sample]) -> Iterator[CapturedInput]:

@@ -20,7 +20,7 @@ from ..capture.block_pair import BlockPair
 from ..capture.weight_source import Source
 from ..data.batches import Batch
 from ..options import CalibrationOptions
-from .tail import output_values, tail_gradient
+from .backpropagation import backpropagate, hidden_states, output_values
 
 
 def output_metrics(
@@ -69,29 +69,22 @@ def _gradient_moments(
         with source.paging():
             samples = capture(source.model, chain, batch)
         for sample in samples:
-            hidden: list[Any] = [None]
-            for block in chain.blocks:
-                with source.holding(block):
-                    hidden.append(_run(block, sample, hidden[-1], device, options).cpu())
+            run = partial(_run, sample, device, options)
+            hidden = hidden_states(source, chain, run)
             probe = partial(_probe, sample=sample, generator=generator)
-            gradient = tail_gradient(source, chain, sample, hidden.pop(), probe)
-            for block in reversed(chain.blocks):
+            for block, gradient in backpropagate(source, chain, sample, hidden, probe, run).items():
                 tokens = without_padding(gradient, sample).to(device)
                 tokens = tokens * token_weights(tokens, options.max_token_energy)
                 moments[block] += (tokens.mT @ tokens).cpu()
-                if (x := hidden.pop()) is not None:
-                    with source.holding(block), torch.enable_grad():
-                        y = _run(block, sample, x.requires_grad_(), device, options)
-                        gradient = torch.autograd.grad(y, x, gradient.to(y))[0]
     return moments
 
 
 def _run(
-    block: nn.Module,
     sample: Sample,
-    hidden: Tensor | None,
     device: torch.device,
     options: CalibrationOptions,
+    block: nn.Module,
+    hidden: Tensor | None,
 ) -> Tensor:
     pair = BlockPair(block, [], [sample], device, options)
     return pair.run(pair.float_block, sample, hidden)

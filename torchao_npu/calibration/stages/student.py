@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...algorithms.products import linear
+from ...algorithms.products import rough_linear
 from ...layers import Slot
 from ...tensor import AffineQuantizedTensor
 from ..capture.block_pair import BlockPair
@@ -44,7 +44,7 @@ class _Outputs:
         """The output for tokens that are transformed and rounded."""
         weight = self.weight.to(tokens.device)
         plain = weight.get_plain()
-        sums = linear(tokens, weight.spec.scheme.weight_grid.levels(plain))
+        sums = rough_linear(tokens, weight.spec.scheme.weight_grid.levels(plain))
         y = sums * (plain.scale[:, 0] * self.log_gains.exp())
         if self.bias_unit is None:
             self.bias_unit = y.detach().flatten(0, -2).abs().median(0).values

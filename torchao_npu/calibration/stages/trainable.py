@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...algorithms.linalg import on_host
-from ...algorithms.products import linear
+from ...algorithms.products import rough_linear
 from ...transforms import Transform
 from ..options import CalibrationOptions
 from .rule_changes import RuleChanges
@@ -55,7 +55,7 @@ class TrainableInput:
         if self.shared is None or self.shared.x is not x or index == 0:
             self.shared = self._round(x)
         shared, matrix = self.shared, self.matrices[index]
-        y = linear(shared.restored, matrix)
+        y = rough_linear(shared.restored, matrix)
         row_norms = torch.linalg.vector_norm(shared.inverse.apply(matrix), dim=-1)
         bits = torch.randint(2, y.shape, generator=self.generator, dtype=torch.int8, device="cpu")
         signs = (2 * bits - 1).to(y)

@@ -1,4 +1,7 @@
-"""The gradient that the model's output sends back to the end of a chain of blocks."""
+"""Gradients of the model's output, with only one block at a time in memory.
+
+The forward pass keeps each block's input, and the backward pass runs each block again.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +15,44 @@ from ..._utils.trees import first_tensor
 from ..capture.block_io import Chain, Sample, run_model_tail, without_padding
 from ..capture.weight_source import Source
 
+# Gives a block's output for its input, which is None for the chain's first block.
+RunBlock = Callable[[nn.Module, Tensor | None], Tensor]
 
-def tail_gradient(
+
+def hidden_states(source: Source, chain: Chain, run: RunBlock) -> list[Any]:
+    """None for the first block's input, and then each block's output, on the CPU."""
+    hidden: list[Any] = [None]
+    for block in chain.blocks:
+        with source.holding(block):
+            hidden.append(run(block, hidden[-1]).cpu())
+    return hidden
+
+
+def backpropagate(
+    source: Source,
+    chain: Chain,
+    sample: Sample,
+    hidden: list[Any],
+    loss: Callable[[Any], Tensor],
+    run: RunBlock,
+) -> dict[nn.Module, Tensor]:
+    """The gradient of `loss` at each block's output. Parameters that `run` uses gather theirs.
+
+    `hidden` is from `hidden_states`, and is emptied.
+    """
+    gradients, gradient = {}, _tail_gradient(source, chain, sample, hidden.pop(), loss)
+    for block in reversed(chain.blocks):
+        gradients[block], x = gradient, hidden.pop()
+        with source.holding(block), torch.enable_grad():
+            y = run(block, None if x is None else x.requires_grad_())
+            if y.requires_grad:
+                y.backward(gradient.to(y))
+        if x is not None:
+            gradient = x.grad
+    return gradients
+
+
+def _tail_gradient(
     source: Source, chain: Chain, sample: Sample, hidden: Tensor, loss: Callable[[Any], Tensor]
 ) -> Tensor:
     """Of the `loss` of the model's output, for the chain's output `hidden`."""
