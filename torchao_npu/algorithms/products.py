@@ -5,11 +5,16 @@ also ships, uses it on all, at the same precision. Where a processor multiplies 
 that is at least twice as fast again, and exact enough for sums over many tokens and for gradients.
 """
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from .._compat.shadowing import replaced_forward
 
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # Older releases of torch cannot say. Emulated bfloat16 is slower than float32.
@@ -34,12 +39,26 @@ def rough_rows(x: Tensor, partner_rows: int) -> Tensor:
     return x.to(dtype).contiguous()
 
 
-def rough_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`linear`, but its operands and its result may have been rounded to bfloat16."""
+def rough_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear`, but its operands and their product may have been rounded to bfloat16."""
     if not (_HAS_BFLOAT16 and _suits_onednn(x, weight)):
-        return linear(x, weight)
+        return linear(x, weight, bias)
     y = _Linear.apply(x.bfloat16().flatten(0, -2), weight.bfloat16())
-    return y.float().unflatten(0, x.shape[:-1])
+    y = y.to(x.dtype).unflatten(0, x.shape[:-1])
+    return y if bias is None else y + bias
+
+
+def multiplying_by(product: Callable[..., Tensor], module: nn.Module) -> ExitStack:
+    """A context in which the module's `nn.Linear` layers call `product`, unless patched already."""
+
+    def forward(layer: nn.Linear, input: Tensor) -> Tensor:
+        return product(input, layer.weight, layer.bias)
+
+    stack = ExitStack()
+    for layer in module.modules():
+        if type(layer) is nn.Linear and "forward" not in vars(layer):
+            stack.enter_context(replaced_forward(layer, partial(forward, layer)))
+    return stack
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:

@@ -171,6 +171,8 @@ def calibrate_streamed(
         may_widen = average_bits is not None and average_bits > 4
         export.check_plan(plan.with_sharers(recipes), may_widen)
 
+    if all(recipe.weight_bits == 8 for recipe in recipes.values()):
+        options = replace(options, rough_float_blocks=False)
     where = work_device(model, device)
     with (
         evaluating(model),

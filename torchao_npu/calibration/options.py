@@ -30,6 +30,9 @@ class CalibrationOptions:
     fewest_tokens_to_mix: int = 4096  # a smaller run is a trial, in which sampling would dominate
     transform_pieces: int = 16  # the most pieces to which a transform is fitted
 
+    # Whether float blocks may multiply in bfloat16. A run with no 4-bit weight turns it off.
+    rough_float_blocks: bool = True
+
     # Statistics. A few "massive" tokens, such as the first, are a thousand times the others' size.
     max_token_energy: float = 4.0  # no token counts for more than this many typical ones
     massive_token_weight: float = 0.25  # a token that must shrink below this factor is massive

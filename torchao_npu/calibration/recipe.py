@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..config import BaseConfig, NPUW4A4Config, formats_for
+from ..config import BaseConfig, NPUW4A4Config, formats_for, scheme_for
 from ..formats import Grid, InputRule, Scheme
 
 
@@ -29,6 +29,10 @@ class Recipe:
         """Layers that read one input share its fit if this is equal."""
         clips = isinstance(self.config, NPUW4A4Config)
         return self.config, (self.clip_ratios if clips else ())
+
+    @property
+    def weight_bits(self) -> int:
+        return scheme_for(replace(self.config, rotation=None), 1).layout.bits
 
     @property
     def has_served_grid(self) -> bool:

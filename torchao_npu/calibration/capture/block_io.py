@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._compat.shadowing import replaced_forward
 from ..._utils.trees import first_tensor, map_tensors, tensors_in, with_first_tensor
+from ...algorithms.products import linear, multiplying_by
 from ...graph.running import run_batch
 from ...graph.trace import Arguments
 from ..data.batches import Batch
@@ -67,7 +68,7 @@ def run_model_tail(model: nn.Module, chain: Chain, batch: Batch, hidden: Tensor)
         return hidden.to(given) if block is chain.blocks[-1] else given
 
     if not chain.has_side_effects:
-        with _bypassed(chain, skip):
+        with _bypassed(chain, skip), multiplying_by(linear, model):
             return run_batch(model, batch.inputs)
 
     def swap(block: nn.Module, args: Any, output: Any) -> Any:

@@ -14,7 +14,7 @@ from ..._compat.experts import run_experts_one_by_one
 from ..._compat.shadowing import replaced_forward
 from ..._utils.copies import clone_sharing_weights
 from ..._utils.trees import first_tensor, map_tensors, with_first_tensor
-from ...algorithms.products import linear
+from ...algorithms.products import linear, multiplying_by, rough_linear
 from ...algorithms.statistics import InputMoments, token_weights
 from ...graph.trace import Arguments
 from ...layers import Slot, SlotKind, slots
@@ -60,7 +60,10 @@ class BlockPair:
         for slot in slots(self.float_block):
             if slot.kind is SlotKind.EXPERTS:
                 run_experts_one_by_one(slot.module)  # so that each can be watched
-        self.quantized_block = clone_sharing_weights(self.float_block)
+        # Without groups to solve, one copy serves as both.
+        self.quantized_block = self.float_block
+        if groups:
+            self.quantized_block = clone_sharing_weights(self.float_block)
         self.will_refine = False  # whether gradient descent will follow
         self.metric: Tensor | None = None  # weighs the directions of an error: see `sensitivity`
         self.output_hessians: dict[Group, Tensor] = {}
@@ -97,9 +100,11 @@ class BlockPair:
         if hidden is not None:
             arguments = with_first_tensor(arguments, hidden)
         args, kwargs = map_tensors(self._to_work_device, arguments)
-        is_repeated = copy is self.quantized_block and self.groups and not torch.is_grad_enabled()
+        is_repeated = copy is not self.float_block and not torch.is_grad_enabled()
         attention = self._attention[id(sample)] if is_repeated else nullcontext()
-        with _with_faster_matmuls(copy), attention:
+        # Small changes are measured on the ranking samples, so those are always exact.
+        is_rough = self.options.rough_float_blocks and not sample.batch.ranks_candidates
+        with multiplying_by(rough_linear if is_rough else linear, copy), attention:
             return first_tensor(copy(*args, **kwargs))
 
     def float_output(self, sample: Sample) -> Tensor:
@@ -204,16 +209,3 @@ class BlockPair:
                     forward = partial(routing_no_padding, inner.module.forward, sample)
                     stack.enter_context(replaced_forward(inner.module, forward))
             yield captured
-
-
-def _with_faster_matmuls(copy: nn.Module) -> ExitStack:
-    """Layers whose `forward` is replaced already keep that."""
-
-    def forward(layer: nn.Linear, input: Tensor) -> Tensor:
-        return linear(input, layer.weight, layer.bias)
-
-    stack = ExitStack()
-    for layer in copy.modules():
-        if type(layer) is nn.Linear and "forward" not in vars(layer):
-            stack.enter_context(replaced_forward(layer, partial(forward, layer)))
-    return stack

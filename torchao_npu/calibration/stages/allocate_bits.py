@@ -14,7 +14,6 @@ from ..._utils import ranks
 from ..._utils.copies import clone_sharing_weights
 from ..._utils.progress import progress
 from ..._utils.trees import first_tensor
-from ...config import scheme_for
 from ...layers import Slot
 from ..capture.block_io import Chain, Sample, capture, run_model_tail
 from ..capture.block_pair import BlockPair
@@ -155,14 +154,10 @@ def _distance(found: Any, wanted: Any, sample: Sample) -> float:
     return float(F.kl_div(ours, theirs, reduction="batchmean", log_target=True))
 
 
-def _bits(slot: Slot, recipes: dict[Slot, Recipe]) -> int:
-    return scheme_for(replace(recipes[slot].config, rotation=None), 1).layout.bits
-
-
 def _extra_bits(slot: Slot, recipes: dict[Slot, Recipe]) -> int:
     """What widening would add. A target forbids it by making the wide config the same."""
-    return 0 if recipes[slot].wide == recipes[slot].config else 8 - _bits(slot, recipes)
+    return 0 if recipes[slot].wide == recipes[slot].config else 8 - recipes[slot].weight_bits
 
 
 def _total_bits(recipes: dict[Slot, Recipe]) -> int:
-    return sum(_bits(slot, recipes) * slot.weight.numel() for slot in recipes)
+    return sum(recipe.weight_bits * slot.weight.numel() for slot, recipe in recipes.items())
