@@ -85,8 +85,9 @@ class CalibrationOptions:
     input_rates: LearningRates = LearningRates(
         channel_scale=3e-2, kronecker=1e-2, shift=3e-2, clip_ratio=1e-2
     )
-    distillation_epochs: float = 1.0
-    # Seven times these rates make a W4A8 model worse, since its codes cannot follow.
+    # New tokens for each one of calibration. A gradient is mostly noise, which more data averages.
+    distillation_token_share: float = 3.0
+    # Three times these rates gain less, since the codes cannot follow.
     distillation_rates: LearningRates = LearningRates(
         channel_scale=5e-4, kronecker=5e-5, shift=2e-3, clip_ratio=1e-3, row_scale=5e-4
     )

@@ -1,6 +1,7 @@
 """How much text a model writes for itself, so that no step fits one kind of text alone."""
 
 import warnings
+from dataclasses import replace
 
 import torch
 
@@ -40,10 +41,14 @@ def batches_to_distil_on(
     seed: int,
     options: CalibrationOptions,
 ) -> list[Batch]:
-    """New samples of the size of `pieces`, to which the codes are fitted. Failing that, these."""
-    tokens = sum(_token_count(piece.inputs) for piece in pieces)
+    """New samples in proportion to `pieces`, to which the codes are fitted. Failing that, these."""
+    given = sum(_token_count(piece.inputs) for piece in pieces)
+    tokens = int(options.distillation_token_share * given)
     samples = _samples_if_possible(source, device, seed ^ 1, tokens)
-    return cut_into_pieces(source.model, samples, options) if samples else pieces
+    if not samples:
+        return pieces
+    every = round(options.held_out_every * options.distillation_token_share)  # as many as before
+    return cut_into_pieces(source.model, samples, replace(options, held_out_every=every))
 
 
 def _samples_if_possible(

@@ -75,9 +75,7 @@ class Distiller:
             return {}
         before = self._mean(_softened(losses, typical))
         fitted = [lesson for lesson in self.lessons if not lesson.batch.held_out]
-        steps = count_steps(
-            len(fitted), self.options.distillation_epochs, self.device, self.options
-        )
+        steps = count_steps(len(fitted), 1, self.device, self.options)
         descent = Descent(parameters, steps, self.options)
         lessons = shuffled_forever(fitted, seed)
         for _ in progress(range(steps), "Distilling", "step"):
