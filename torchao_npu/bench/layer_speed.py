@@ -19,7 +19,7 @@ from .._utils.extras import require
 from ..config import ALL_SCHEMES
 from ..kernels import use_backend
 from .peers import peers
-from .timing import seconds, without_launch_costs
+from .timing import seconds, warm_up, without_launch_costs
 
 _ROUND_PRODUCTS = 2**33  # on a CPU a round ends after this many, when memory no longer matters
 _LEAST_ACCELERATOR_CALLS = 48  # in a round, whose start and end cost about one small layer
@@ -79,6 +79,8 @@ def time_layers(
         best = dict.fromkeys(calls, math.inf)
         for _ in range(rounds):
             for name, call in calls.items():
+                if device.type == "cpu":
+                    warm_up(partial(built[name][0], x))  # this copy is not one that is timed
                 best[name] = min(best[name], seconds(call, device) / len(in_a_round[name]))
         for name, time in best.items():
             speedups = {peer: best[peer] / time for peer in others}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 _BANDWIDTH_BYTES = 1 << 29
+_WARM_UP_SECONDS = 0.01
 
 
 def seconds(call: Callable[[], object], device: torch.device) -> float:
@@ -15,6 +16,13 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
     call()
     synchronize()
     return time.perf_counter() - start
+
+
+def warm_up(call: Callable[[], object]) -> None:
+    """Repeat a call until its threads are awake, and the previous contestant's have stopped."""
+    end = time.perf_counter() + _WARM_UP_SECONDS
+    while time.perf_counter() < end:
+        call()
 
 
 def without_launch_costs(call: Callable[[], object], device: torch.device) -> Callable[[], object]:
