@@ -30,11 +30,16 @@ def test_it_saves_attention_calls_and_changes_no_weight(monkeypatch):
 
 
 @pytest.mark.parametrize("changed", range(4))
-def test_any_changed_operand_is_seen(changed):
-    operands, cache = [*torch.randn(3, 1, 2, 8, 16), torch.rand(8, 8) < 2], AttentionCache()
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: t * 2, torch.neg, lambda t: t.flip(-1), lambda t: t.flip(-2)],
+    ids=["doubled", "negated", "columns reversed", "rows reversed"],
+)
+def test_any_changed_operand_is_seen(changed, change):
+    operands, cache = [*torch.randn(3, 1, 4, 16, 32), torch.randn(16, 16)], AttentionCache()
     with cache:
-        F.scaled_dot_product_attention(*operands[:3], attn_mask=operands[3]).zero_()
-    operands[changed][..., 1, 1] = 0
+        F.scaled_dot_product_attention(*operands[:3], attn_mask=operands[3])
+    operands[changed] = change(operands[changed])
     for _ in range(2):
         with cache:
             found = F.scaled_dot_product_attention(*operands[:3], attn_mask=operands[3])

@@ -5,6 +5,7 @@ from math import inf
 import pytest
 import torch
 from support import CONFIGS, hooks, kl_divergence, relative_error, tiny_model, token_ids, uneven
+from transformers import DebertaV2Config, DebertaV2Model
 
 import torchao_npu as tn
 from torchao_npu.calibration import Source, calibrate_streamed
@@ -127,6 +128,22 @@ def test_running_out_of_memory_loses_only_the_distillation(monkeypatch):
     with pytest.warns(UserWarning, match="Distillation ran out of memory"):
         model = quickly_best(monkeypatch, head=tn.NPUW8A8Config())
     assert model.lm_head.weight.scheme == "w8a8"
+
+
+def test_the_loss_keeps_its_scale_when_most_outputs_are_sure():
+    distiller = Run(CONFIGS["w4a8"], BRISK).distiller
+    assert distiller._typical(torch.tensor([1.0, 2.0, 9.0])) == 2
+    assert distiller._typical(torch.tensor([0.0, 0.0, 9.0])) == pytest.approx(0.3)
+
+
+def test_a_parameter_that_blocks_are_called_with_gets_no_gradient():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = DebertaV2Config(
+        vocab_size=320, num_hidden_layers=2, relative_attention=True, pos_att_type=["c2p"], **sizes
+    )
+    model, brief = DebertaV2Model(config), CalibrationOptions(min_steps=2, input_epochs=0.1)
+    calibrate_streamed(Source(model), CONFIGS["w4a8"], [DATA], effort="best", options=brief)
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def quickly_best(monkeypatch, **arguments):

@@ -47,7 +47,7 @@ def test_a_model_that_cannot_write_is_calibrated_on_the_data_alone(monkeypatch):
     assert type(model.lm_head.weight) is torch.nn.Parameter
 
 
-@pytest.mark.parametrize(("end", "from_the_start"), [(0, 2), (1, 4)])
+@pytest.mark.parametrize(("end", "from_the_start"), [(0, 2), ([1, 0], 2), (1, 4)])
 def test_first_tokens_vary_where_prompts_have_no_start_token(monkeypatch, end, from_the_start):
     monkeypatch.setattr(sampling, "_LENGTH", 80)
     source = Source(tiny_model(num_hidden_layers=1, bos_token_id=0, eos_token_id=end))

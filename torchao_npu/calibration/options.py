@@ -91,6 +91,7 @@ class CalibrationOptions:
     distillation_rates: LearningRates = LearningRates(
         channel_scale=5e-4, kronecker=5e-5, shift=2e-3, clip_ratio=1e-3, row_scale=5e-4
     )
+    least_typical_loss: float = 0.1  # as a share of the mean
     min_steps: int = 24
     warmup_steps: int = 5
     # A smaller gain is chance, and new rounding undoes the exact fit of massive tokens.

@@ -17,7 +17,7 @@ class AttentionCache(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kept: dict[int, tuple[list[int], Tensor]] = {}  # by the call's place in a run
+        self._kept: dict[int, tuple[list[Tensor], Tensor]] = {}  # by the call's place in a run
         self._calls = 0
 
     def __enter__(self) -> "AttentionCache":
@@ -31,14 +31,16 @@ class AttentionCache(TorchFunctionMode):
         self._calls += 1
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
         checksums = [_checksum(tensor) for tensor in tensors]
-        known, output = self._kept.get(self._calls, (None, None))
-        if output is None or known != checksums:
+        known, output = self._kept.get(self._calls, ([], None))
+        is_same = len(known) == len(checksums) and all(map(torch.equal, known, checksums))
+        if output is None or not is_same:
             output = func(*args, **kwargs).cpu()
             self._kept[self._calls] = checksums, output
         return output.to(tensors[0].device, copy=True)  # the block may change it in place
 
 
-def _checksum(tensor: Tensor) -> int:
-    """The sum of a tensor's bit patterns. Keeping the tensors would take several times the room."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
-    return int(tensor.view(integers).sum(dtype=integers if tensor.itemsize > 2 else None))
+def _checksum(tensor: Tensor) -> Tensor:
+    """A weighted sum of each row. Keeping the tensors would take several times the room."""
+    width = tensor.shape[-1]
+    weights = torch.linspace(1, 2, width, dtype=torch.float32, device=tensor.device).sqrt()
+    return (tensor * (weights / (2 * width))).sum(-1).cpu()  # a mask's lowest float stays finite

@@ -40,7 +40,8 @@ class BlockPair:
     """Two copies of a block, with the samples and options on which the stages work.
 
     `float_block` gives the targets, and `quantized_block` takes each weight as it is solved.
-    The model's own block is not touched, so a failure leaves it as it was.
+    Without groups to solve, they are one copy. The model's own block is not touched, so a failure
+    leaves it as it was.
     """
 
     def __init__(
@@ -60,7 +61,6 @@ class BlockPair:
         for slot in slots(self.float_block):
             if slot.kind is SlotKind.EXPERTS:
                 run_experts_one_by_one(slot.module)  # so that each can be watched
-        # Without groups to solve, one copy serves as both.
         self.quantized_block = self.float_block
         if groups:
             self.quantized_block = clone_sharing_weights(self.float_block)
@@ -96,7 +96,8 @@ class BlockPair:
 
     def run(self, copy: nn.Module, sample: Sample, hidden: Tensor | None) -> Tensor:
         """The first output of a copy of the block."""
-        arguments = sample.arguments[self.block]
+        # An argument may be a parameter of the model, which must get no gradient.
+        arguments = map_tensors(Tensor.detach, sample.arguments[self.block])
         if hidden is not None:
             arguments = with_first_tensor(arguments, hidden)
         args, kwargs = map_tensors(self._to_work_device, arguments)

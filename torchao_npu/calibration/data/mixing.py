@@ -47,7 +47,8 @@ def batches_to_distil_on(
     samples = _samples_if_possible(source, device, seed ^ 1, tokens)
     if not samples:
         return pieces
-    every = round(options.held_out_every * options.distillation_token_share)  # as many as before
+    # Judging the result needs no more tokens than judging a block does.
+    every = round(options.held_out_every * options.distillation_token_share)
     return cut_into_pieces(source.model, samples, replace(options, held_out_every=every))
 
 

@@ -66,8 +66,9 @@ def sample_text(source: Source, device: torch.device, seed: int, tokens: int) ->
             cache = getattr(output, keyword, None)
             rounds[-1].append(_draw(output.logits[:, -1, :vocabulary], generator))
     samples = [torch.cat(columns, 1) for columns in rounds]
-    # Such a token only stands between documents, so a prompt begins without it.
-    is_separator = start == getattr(config, "eos_token_id", None)
+    # A start token that also ends a text only stands between documents. Prompts begin without it.
+    ends = getattr(config, "eos_token_id", None)
+    is_separator = start in (ends if isinstance(ends, list | tuple) else [ends])
     return _with_other_first_tokens(samples) if is_separator and length > 8 * _OPENING else samples
 
 

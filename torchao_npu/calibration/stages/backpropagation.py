@@ -48,6 +48,8 @@ def backpropagate(
             if y.requires_grad:
                 y.backward(gradient.to(y))
         if x is not None:
+            if x.grad is None:
+                raise RuntimeError(f"a {type(block).__name__} passes no gradient to its input")
             gradient = x.grad
     return gradients
 

@@ -153,8 +153,9 @@ class Distiller:
         return total / max(count, 1)
 
     def _typical(self, losses: Tensor) -> float:
-        """The mean of the ranks' medians."""
-        return self._mean(losses.median().expand_as(losses))
+        """The mean of the ranks' medians, unless most outputs are so sure that it vanishes."""
+        median = self._mean(losses.median().expand_as(losses))
+        return max(median, self.options.least_typical_loss * self._mean(losses))
 
     def _output(self, sample: Sample, hidden: Tensor) -> Any:
         with self.source.paging():
