@@ -67,7 +67,8 @@ def plan_mixing(rows: int, columns: int, precise: bool, card: Card) -> MixingPla
     if max(rows, columns) > (32 if precise else 128):
         return None
     if rows * columns <= 4096:
-        return MixingPlan(rows, columns, True, 4 * card.processors, Options(num_warps=4))
+        registers = 255 if card.capability == 100 else None  # untold, its assembler spills a few
+        return MixingPlan(rows, columns, True, 4 * card.processors, Options(4, maxnreg=registers))
     # Only Hopper's and the B200's tensor cores read a factor straight from shared memory.
     reads_ahead = rows * columns < 128 * 128 or card.capability in (90, 100)
     if not reads_ahead and triton_release() < (3, 5):
