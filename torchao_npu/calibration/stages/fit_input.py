@@ -85,7 +85,7 @@ class InputFitter:
         """How far noise on each layer's output moves the block's output, relative to the rest."""
         if len(self.group.slots) == 1:
             return [1.0]
-        samples = self.pair.ranking_samples[:1]  # each costs a run of the block for every layer
+        samples = self.pair.ranking_samples
         effects = [
             sum(self._effect_of_noise(slot, sample) for sample in samples)
             for slot in self.group.slots
