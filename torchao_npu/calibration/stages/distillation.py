@@ -81,6 +81,8 @@ class Distiller:
         for _ in progress(range(steps), "Distilling", "step"):
             if (lesson := next(lessons, None)) is not None:
                 self._backpropagate(students, lesson, typical)
+            for student in everyone:
+                student.share_bias_units()
             descent.step(normalized=True)
             if descent.has_diverged():
                 say("Distillation diverged, and is dropped.")

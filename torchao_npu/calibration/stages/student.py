@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._utils import ranks
 from ...algorithms.products import rough_linear
 from ...layers import Slot
 from ...tensor import AffineQuantizedTensor
@@ -28,7 +29,8 @@ class _Outputs:
         self.log_gains = torch.zeros(rows, dtype=torch.float32, device=device, requires_grad=True)
         self.bias_steps = torch.zeros_like(self.log_gains, requires_grad=True)
         self._scale_rows = _row_of_each_scale(weight)
-        self.bias_unit: Tensor | None = None  # each output's typical size, once one has been seen
+        # Each output's typical size, or zeros until one has been seen.
+        self.bias_unit = torch.zeros_like(self.log_gains)
 
     def stored_scale(self) -> Tensor:
         """The weight's `scale`, as its layout stores it."""
@@ -38,7 +40,7 @@ class _Outputs:
         if self.weight.bias_correction is None:
             return None
         start = self.weight.bias_correction.to(self.bias_steps)
-        return start if self.bias_unit is None else start + self.bias_steps * self.bias_unit
+        return start + self.bias_steps * self.bias_unit
 
     def product(self, tokens: Tensor) -> Tensor:
         """The output for tokens that are transformed and rounded."""
@@ -46,7 +48,7 @@ class _Outputs:
         plain = weight.get_plain()
         sums = rough_linear(tokens, weight.spec.scheme.weight_grid.levels(plain))
         y = sums * (plain.scale[:, 0] * self.log_gains.exp())
-        if self.bias_unit is None:
+        if not self.bias_unit.any():
             self.bias_unit = y.detach().flatten(0, -2).abs().median(0).values
         return y if (bias := self.bias()) is None else y + bias
 
@@ -81,6 +83,10 @@ class StudentGroup:
             if outputs.weight.bias_correction is not None:
                 groups.append({"params": [outputs.bias_steps], "lr": self._rates.shift})
         return groups
+
+    def share_bias_units(self) -> None:
+        """Each rank measures them on its own samples, but all must end with the same biases."""
+        ranks.max_(*(outputs.bias_unit for outputs in self._outputs))
 
     @torch.no_grad()
     def weights(self, as_served: bool = False) -> dict[Slot, AffineQuantizedTensor]:
