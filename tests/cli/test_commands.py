@@ -28,6 +28,19 @@ def test_quantize_inspect_and_generate(command):
     assert "kernel: torch" in command("generate float ferry --max-new-tokens 2 --scheme float")
 
 
+@pytest.mark.parametrize("saved", [{"use_cache": False}, {"cache_implementation": "static"}])
+@pytest.mark.parametrize("cache", ["", "--kv-bits 8"])
+def test_a_models_saved_cache_settings_change_no_answer(command, tmp_path, saved, cache):
+    def answer():
+        printed = command(f"generate out ferry --max-new-tokens 12 {cache}")
+        return printed.rstrip().rpartition("\n")[0]  # without the speed
+
+    command("quantize float out --scheme w8a8")
+    wanted, file = answer(), tmp_path / "out/generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | saved))
+    assert answer() == wanted
+
+
 def test_generate_uses_the_chat_template(command, tmp_path, monkeypatch):
     command("quantize float out")
     (tmp_path / "out/chat_template.jinja").write_text("The {{ messages[0].content }} leaves")

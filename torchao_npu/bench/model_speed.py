@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._compat.torch import allowing_recompiles
-from ..decoder.decoding import replays_graphs, static_cache
+from ..decoder.decoding import growing_cache, replays_graphs, static_cache
 from ..graph.caches import cache_keyword
 from .memory import peak_growth
 from .timing import seconds
@@ -94,12 +94,10 @@ class GenerateRun:
     @torch.inference_mode()
     def times(self) -> tuple[float, float]:
         """Seconds from the call to the first new token, and from there to the last."""
-        from ..kv_cache import KVCache
-
         if self._static:
             self._static[self.keyword].reset()
         self._arrivals, start = [], time.perf_counter()
-        cache = {self.keyword: KVCache(self.model.config, self.kv_bits)} if self.kv_bits else {}
+        cache = self._static or growing_cache(self.model, self.kv_bits)
         self.model.generate(
             self.prompt,
             attention_mask=torch.ones_like(self.prompt),
@@ -109,7 +107,6 @@ class GenerateRun:
             eos_token_id=None,
             streamer=self,
             **cache,
-            **self._static,
         )
         _prompt, first, *_, last = self._arrivals
         return first - start, last - first

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..calibration.data.tokens import chat_ids
+from ..decoder.decoding import cache_arguments
 from ..graph.caches import cache_keyword, context_length
 
 
@@ -33,17 +34,13 @@ class Conversation:
         prompt = chat_ids(self.tokenizer, messages, add_generation_prompt=True)
         if len(prompt) >= self.context:
             raise ContextFullError
-        inputs, keyword = (
-            torch.tensor([prompt], device=self.model.device),
-            cache_keyword(self.model),
-        )
+        inputs = torch.tensor([prompt], device=self.model.device)
 
         def stop(*_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([should_stop()], device=inputs.device)
 
         with torch.inference_mode():
-            if (cache := self._take_cache(prompt)) is not None:
-                options |= {keyword: cache, "cache_implementation": None}
+            options |= cache_arguments(self.model, self._take_cache(prompt))
             output = self.model.generate(
                 inputs,
                 attention_mask=torch.ones_like(inputs),
@@ -55,7 +52,8 @@ class Conversation:
             )
         ids = output.sequences[0].tolist()
         # The model has not read its own last token.
-        self._cache, self._cached_ids = getattr(output, keyword, None), ids[:-1]
+        self._cached_ids = ids[:-1]
+        self._cache = getattr(output, cache_keyword(self.model), None)
         said = self.tokenizer.decode(ids[len(prompt) :], skip_special_tokens=True)
         self.messages, self.length = [*messages, {"role": "assistant", "content": said}], len(ids)
         return ids[len(prompt) :]

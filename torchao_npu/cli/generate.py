@@ -9,8 +9,8 @@ import torch
 from ..calibration.data.tokens import chat_ids
 from ..checkpoints.reading.loading import load_config
 from ..checkpoints.reading.tokenizer import needed_tokenizer
-from ..decoder.decoding import replays_graphs, static_cache
-from ..graph.caches import cache_keyword, context_length
+from ..decoder.decoding import growing_cache, replays_graphs, static_cache
+from ..graph.caches import context_length
 from .answering import TimedStreamer, check_text, load_for_answering, opening_messages, sampling
 from .models import open_folder, print_size_and_kernels
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         print("decoding: a CUDA graph, compiled after the first token")
         cache = static_cache(model, start + new_tokens)
     else:
-        cache = _cache(model, arguments.kv_bits)
+        cache = growing_cache(model, arguments.kv_bits)
     print()
 
     torch.manual_seed(arguments.seed)
@@ -64,12 +64,6 @@ def _read_prompt(prompt: str) -> str:
         raise ValueError("The prompt is empty; give the model some text.")
     check_text(prompt, "prompt")
     return prompt
-
-
-def _cache(model: Any, bits: int | None) -> dict[str, Any]:
-    from ..kv_cache import KVCache
-
-    return {cache_keyword(model): KVCache(model.config, bits)} if bits else {}
 
 
 def _encode(tokenizer: Any, prompt: str, system: str | None) -> list[int]:

@@ -25,5 +25,21 @@ def static_cache(model: Any, length: int) -> dict[str, Any]:
     """Arguments with which `generate` compiles its step on a GPU, in "reduce-overhead" mode."""
     from transformers import StaticCache
 
-    # Some models' own settings name a cache, which `generate` refuses beside a given one.
-    return {cache_keyword(model): StaticCache(model.config, length), "cache_implementation": None}
+    return cache_arguments(model, StaticCache(model.config, length))
+
+
+def growing_cache(model: Any, bits: int | None) -> dict[str, Any]:
+    """Arguments for a new `KVCache`, or without `bits` for the model's own kind of cache."""
+    from ..kv_cache import KVCache
+
+    return cache_arguments(model, KVCache(model.config, bits) if bits else None)
+
+
+def cache_arguments(model: Any, cache: Any) -> dict[str, Any]:
+    """They override the settings that a model was saved with.
+
+    With `use_cache` off, as training leaves it, `generate` would add all tokens to `cache` again
+    at each step. A saved `cache_implementation` is refused beside a cache, and may not be fusable.
+    """
+    given = {} if cache is None else {cache_keyword(model): cache}
+    return given | {"use_cache": True, "cache_implementation": None}
