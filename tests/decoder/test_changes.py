@@ -131,7 +131,7 @@ def test_a_block_with_an_adapter(fuses_first):
 CALLS = {
     "it was called with output_hidden_states": {"output_hidden_states": True},
     "it was called with is_causal": {"is_causal": False},
-    "its attention mask had more than": {"attention_mask": torch.ones(12, 1, 12, 12).bool()},
+    "its attention mask was not": {"attention_mask": torch.ones(12, 1, 12, 12).bool()},
     "packed several sequences": {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
 }
 
@@ -216,6 +216,36 @@ def test_bad_input_is_named_and_leaves_the_model_usable(options, cause):
     assert torch.equal(fused(IDS).logits, wanted)
 
 
+@pytest.mark.parametrize("options", [{}, {"output_hidden_states": True}], ids=["native", "own"])
+def test_a_misused_cache_is_refused_whichever_code_runs(options):
+    _, fused = plain_and_fused()
+    with pytest.raises(ValueError, match=r"keeps 5 tokens .* sees all"):
+        fused(IDS, **with_cache(fused, tn.KVCache(build("mistral").config)), **options)
+    with pytest.raises(ValueError, match="pass use_cache=True"):
+        fused(IDS, **with_cache(fused, tn.KVCache(fused.config)), use_cache=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [("mlp.gate", lambda data: data[:2]), ("input_layernorm", lambda data: data[:1].expand(128))],
+    ids=["fewer experts", "other strides"],
+)
+def test_another_view_at_the_same_address_is_followed(name, view):
+    plain, fused = plain_and_fused("mixtral")
+    fused(IDS)
+    for block in (*plain.model.layers, *fused.model.layers):
+        weight = block.get_submodule(name).weight
+        weight.data = view(weight.data)
+    assert_agree(fused(IDS).logits, plain(IDS).logits)
+
+
+def test_one_block_in_training_mode_drops_out():
+    _, fused = plain_and_fused(attention_dropout=0.5)
+    fused.model.layers[0].train()
+    assert not torch.equal(fused(IDS).logits, fused(IDS).logits)
+    assert "training mode" in tn.summary(fused).last_pass
+
+
 def test_a_weight_that_lost_its_memory_is_not_read():
     _, fused = plain_and_fused()
     fused(IDS)
@@ -230,6 +260,20 @@ def test_a_context_past_the_memory_is_refused_at_once(monkeypatch):
     with pytest.raises(MemoryError, match="12 x 12 tokens take"):
         fused(IDS)
     assert fused(IDS, **with_cache(fused, tn.KVCache(fused.config, 4))).logits.isfinite().all()
+    endless = IDS[:1, :1].expand(1, 10**12)  # whose embeddings alone cannot be allocated
+    with pytest.raises(MemoryError, match=r"use fewer tokens\.$"):
+        fused(endless, **with_cache(fused, tn.KVCache(fused.config, 4)))
+
+
+def test_a_new_cache_is_new_again_after_ctrl_c(monkeypatch):
+    _, fused = plain_and_fused()
+    cache = tn.KVCache(fused.config)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(library.native, "run_blocks", lambda *_: signal.raise_signal(signal.SIGINT))
+        fused(IDS, **with_cache(fused, cache))
+    assert cache.nbytes == 0
+    fused(IDS[:1], **with_cache(fused, cache))
+    assert cache.get_seq_length() == 12
 
 
 def test_ctrl_c_stops_a_long_prompt_between_calls_and_leaves_the_cache_as_it_was(monkeypatch):

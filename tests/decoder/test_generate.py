@@ -105,7 +105,9 @@ def test_a_cache_passes_between_turns_copies_and_unfused_models(models, kind):
 def test_a_static_cache_runs_the_models_own_code(models):
     plain, fused = models
     assert_likeliest(plain, generated(fused, cache_implementation="static"), IDS.shape[1])
-    assert "the last pass was not fused, since its " in repr(tn.summary(fused))
+    assert "the last pass was not fused, since its cache was a StaticCache" in repr(
+        tn.summary(fused)
+    )
 
 
 def test_several_threads_share_a_model(models):

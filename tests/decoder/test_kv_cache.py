@@ -107,6 +107,23 @@ def test_any_float_decoder_can_use_it(family):
     assert cache.nbytes == sum(layer.nbytes for layer in cache.layers) > 0
 
 
+@pytest.mark.parametrize("held", [0, 4])
+def test_after_an_interrupted_unfused_pass_it_refuses_to_go_on(held):
+    model, ids = tiny_model(), token_ids(1, 12)
+    caching = with_cache(model, tn.KVCache(model.config))
+    if held:
+        model(ids[:, :held], **caching)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    hook = model.model.layers[1].register_forward_pre_hook(interrupt)
+    with hook, pytest.raises(KeyboardInterrupt):
+        model(ids[:, held:], **caching)
+    with pytest.raises(ValueError, match="unequally many tokens; start a new cache"):
+        model(ids[:, held:], **caching)
+
+
 def test_gradients_pass_through_it():
     model, gradients = build("llama"), []
     for cache in (None, tn.KVCache(model.config)):

@@ -17,8 +17,8 @@ from ..formats import FLOAT_DTYPES
 from ..graph.caches import cache_keyword
 from ..graph.decoder_spec import DecoderSpec
 from ..kernels.registry import forced_backend
-from ..kv_cache import GrowingLayer
-from ..kv_cache.cache import carries_gradients, growing_layers, writing_to
+from ..kv_cache import GrowingLayer, KVCache
+from ..kv_cache.cache import UNEQUAL_LAYERS, carries_gradients, growing_layers, writing_to
 from ..layers.families import FAMILIES
 from ..tensor.ops.embedding import check_ids
 from .binding import parts_of
@@ -50,6 +50,8 @@ class FusedForward:
         self.spec, self.backbone = spec, backbone
         self.last_obstacle: str | None = None
         self._parts = [parts_of(block.module) for block in spec.blocks]
+        # Attention's own mode decides whether it drops out.
+        self._modes = [backbone, *(block.module.self_attn for block in spec.blocks)]
         self._options = fixed_options(backbone.config)
         self._argument_names = list(self.__signature__.parameters)
         self._cache_keyword = cache_keyword(backbone)
@@ -85,6 +87,8 @@ class FusedForward:
     def _try_natively(self, arguments: dict[str, Any]) -> Any:
         """None if the backbone's own code has to run. Nothing has been changed then."""
         plan, inputs = self.plan(), Inputs.of(arguments)
+        if isinstance(inputs.cache, KVCache):  # the backbone's own code would not check it
+            self._check_cache(inputs.cache, arguments.get("use_cache"))
         self.last_obstacle = argument_obstacle(arguments, inputs) or self._obstacle(plan, inputs)
         if self.last_obstacle or not plan.has_native_blocks:
             return None
@@ -102,9 +106,6 @@ class FusedForward:
         layers: Any = [None] * len(plan.blocks)
         if inputs.cache is not None:
             layers = growing_layers(inputs.cache, len(plan.blocks))
-        if layers is None:
-            self.last_obstacle = f"its cache was a {type(inputs.cache).__name__} of another kind"
-            return None
         with writing_to(inputs.cache):
             hidden = self.backbone.norm(self._run(plan, inputs, layers))
         output = self._output_class(last_hidden_state=hidden, **{self._cache_keyword: inputs.cache})
@@ -112,7 +113,7 @@ class FusedForward:
         return output.to_tuple() if return_dict is False else output
 
     def _obstacle(self, plan: Plan, inputs: Inputs) -> str | None:
-        if self.backbone.training:
+        if any(module.training for module in self._modes):
             return "the model was in training mode; call model.eval()"
         if torch.is_grad_enabled() and self._may_need_gradients(plan, inputs):
             return "gradients were wanted; use torch.no_grad()"
@@ -138,21 +139,23 @@ class FusedForward:
         return are_causal(inputs.mask, window, past, tokens.shape[1])  # type: ignore[arg-type]
 
     def _run(self, plan: Plan, inputs: Inputs, layers: list[Any]) -> Tensor:
-        hidden = self._embed(inputs)
-        batch, tokens, _ = hidden.shape
+        given: Any = inputs.embeddings if inputs.ids is None else inputs.ids
+        batch, tokens = given.shape[:2]
         past = 0 if layers[0] is None else layers[0].get_seq_length()
         self._check_windows(layers)
         if tokens > 1 or past % _MEMORY_CHECK_TOKENS == 0:
-            check_memory(hidden, past, (block.attention for block in self.spec.blocks), layers)
+            attentions = (block.attention for block in self.spec.blocks)
+            check_memory((batch, tokens), self.backbone.dtype, past, attentions, layers)
+        hidden = self._embed(inputs)
         mask = padding_mask(inputs.mask, batch, past + tokens)
         positions = position_ids(inputs.positions, batch, past, tokens)
         angles = {rotary: rotary.cos_sin(hidden, positions) for rotary in self._rotaries}
         native = NativePass(hidden, past, mask, angles)
-        if plan.is_all_native:
-            hidden = native.run(hidden, self._steps(plan, plan.runs[0], layers))
-        else:
-            inputs = inputs._replace(positions=positions)
-            with _undone_on_failure(layers, past):
+        with _undone_on_failure(layers, past):
+            if plan.is_all_native:
+                hidden = native.run(hidden, self._steps(plan, plan.runs[0], layers))
+            else:
+                inputs = inputs._replace(positions=positions)
                 hidden = self._run_mixed(plan, inputs, layers, native, hidden, angles)
         native.commit()
         return hidden
@@ -203,8 +206,16 @@ class FusedForward:
             )
         return hidden if self.spec.input_scale == 1 else hidden * self.spec.input_scale
 
+    def _check_cache(self, cache: KVCache, use_cache: bool | None) -> None:
+        if use_cache is False:
+            raise ValueError(
+                "With use_cache=False, generate would add each token to the KVCache again at "
+                "every step; pass use_cache=True. The model's saved settings may have it off."
+            )
+        self._check_windows(cache.layers)
+
     def _check_windows(self, layers: list[GrowingLayer | None]) -> None:
-        for layer, block in zip(layers, self.spec.blocks, strict=True):
+        for layer, block in zip(layers, self.spec.blocks, strict=False):
             if layer is not None and layer.is_sliding:
                 kept, seen = layer.sliding_window, block.attention.window
                 if seen is None or seen > kept:  # type: ignore[operator]
@@ -230,10 +241,13 @@ def _undone_on_failure(layers: list[Any], past: int) -> Iterator[None]:
     """A block's own code adds to its cache at once, while native blocks do so at the end."""
     layers = [layer for layer in layers if layer is not None]
     if any(layer.get_seq_length() != past for layer in layers):
-        raise ValueError("The cache's layers hold unequally many tokens; start a new cache.")
+        raise ValueError(UNEQUAL_LAYERS)
     try:
         yield
     except BaseException:
         for layer in layers:
-            layer.crop(past - layer.get_seq_length())
+            if past:
+                layer.crop(past - layer.get_seq_length())
+            else:
+                layer.reset()  # which frees it for another batch size
         raise

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kv_cache.cache import can_grow
+
 _CACHE_NAMES = ("cache", "past_key_values")
 # `cache_position` repeats what the cache knows.
 _SERVED = {
@@ -34,12 +36,14 @@ def argument_obstacle(arguments: dict[str, Any], inputs: Inputs) -> str | None:
         value = arguments[name]
         if value is not None and not (value is False and name.startswith("output_")):
             return f"it was called with {name}"
-    ids, embeddings, mask, positions, _ = inputs
+    ids, embeddings, mask, positions, cache = inputs
+    if cache is not None and not can_grow(cache):
+        return f"its cache was a {type(cache).__name__} of another kind"
     tokens = embeddings if ids is None else ids
     if (ids is None) == (embeddings is None) or not _is_plain(tokens, 3 if ids is None else 2):
         return "its input was not one batch of sequences on the CPU"
     if mask is not None and not isinstance(mask, dict) and not _is_plain(mask, 2):
-        return "its attention mask had more than a flag for each token"
+        return "its attention mask was not (batch, tokens)"
     if positions is not None and not _is_plain(positions, 2):
         return "its position_ids were not (batch, tokens)"
     return None

@@ -13,6 +13,7 @@ from ..graph.decoder_spec import AttentionSpec, RotarySpec
 from ..kernels.cpu import library
 from ..kernels.cpu.addresses import DTYPE_CODES, checked
 from ..kv_cache import GrowingLayer
+from ..kv_cache.cache import UNEQUAL_LAYERS
 from ..kv_cache.storage import TILE, Storage, rotations
 from .binding import NativeBlock
 
@@ -110,7 +111,7 @@ class NativePass:
             keys.reserve(self.tokens)
             values.reserve(self.tokens)
         if layer.dropped + keys.length != self.past:
-            raise ValueError("The cache's layers hold unequally many tokens; start a new cache.")
+            raise ValueError(UNEQUAL_LAYERS)
         is_alike = values.form == form and keys.dtype is values.dtype and keys.dtype in FLOAT_DTYPES
         if not (is_alike and keys.data.is_cpu and values.data.is_cpu):
             raise ValueError(
@@ -147,19 +148,24 @@ class NativePass:
 
 
 def check_memory(
-    like: Tensor, past: int, attentions: Iterable[AttentionSpec], layers: Sequence[Any]
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    past: int,
+    attentions: Iterable[AttentionSpec],
+    layers: Sequence[Any],
 ) -> None:
     """The system would grant the memory, and kill the process hours later."""
-    batch, tokens, _ = like.shape
+    batch, tokens = shape
     sizes = []
     for attention, layer in zip(attentions, layers, strict=True):
-        bits = (layer and layer.bits) or 8 * like.itemsize
+        bits = (layer and layer.bits) or 8 * dtype.itemsize
         slots = tokens + min(past, attention.window or past)
         sizes.append(batch * slots * 2 * attention.kv_heads * attention.head_dim * bits // 8)
     needed = max(sizes) if layers[0] is None else sum(sizes)
     if needed > _MEMORY_BYTES:
+        is_smallest = layers[0] is not None and layers[0].bits == 4
+        alternative = "" if is_smallest else ", or KVCache(model.config, bits=4)"
         raise MemoryError(
             f"The keys and values of {batch} x {past + tokens} tokens take {needed / 1e9:.1f} GB, "
-            f"and this machine has {_MEMORY_BYTES / 1e9:.1f} GB; use fewer tokens, or "
-            "KVCache(model.config, bits=4)."
+            f"and this machine has {_MEMORY_BYTES / 1e9:.1f} GB; use fewer tokens{alternative}."
         )

@@ -6,7 +6,7 @@ of tensors may not.
 
 from array import array
 from itertools import chain, repeat
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from ..kernels.cpu import library
 from ..tensor import AffineQuantizedTensor
 
 _PLAIN = (Tensor, nn.Parameter)
+_PLACEMENT: tuple[Any, ...] = (Tensor.data_ptr, Tensor.size, Tensor.stride, attrgetter("dtype"))
 
 
 class Watch:
@@ -58,11 +59,13 @@ class Watch:
         """A weight gets a new binding whenever one of its parts or options is replaced."""
         return map(getattr, self._weights, repeat("_binding"), repeat(None))
 
-    def _present_marks(self) -> list[int]:
+    def _present_marks(self) -> list[Any]:
         if (native := library.native) is None:  # then no block is bound
             return []
         digests = (
             native.digest_dicts(self._counted, self._tables),
             native.digest_memory(self._spans),
         )
-        return [*digests, *map(Tensor.data_ptr, self._asked)]
+        # A view that is assigned to a tensor's `data` can begin at the same address.
+        placements = [list(map(ask, self._asked)) for ask in _PLACEMENT]
+        return [*digests, *placements]

@@ -9,6 +9,7 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from .layer import GrowingLayer
 
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+UNEQUAL_LAYERS = "The cache's layers hold unequally many tokens; start a new cache."
 # By the id of each cache that a pass is writing to. A lock on the cache could not be copied.
 _WRITERS: dict[int, object] = {}
 
@@ -58,6 +59,10 @@ class KVCache(Cache):
     ) -> Any:
         if layer_idx >= len(self.layers):
             raise _of_another_model(len(self.layers), "more")
+        # A pass reaches the layers in order, so only an interrupted one leaves some behind.
+        length = self.layers[layer_idx].get_seq_length() + key_states.shape[2]
+        if length < self.layers[0].get_seq_length():
+            raise ValueError(UNEQUAL_LAYERS)
         return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     __iter__ = DynamicCache.__iter__
@@ -95,22 +100,24 @@ def writing_to(cache: Any) -> Iterator[None]:
         _WRITERS.pop(id(cache), None)
 
 
-def growing_layers(cache: Any, count: int) -> list[GrowingLayer] | None:
-    """The layers of a cache for `count` blocks; None for a kind that must keep its own layers.
+def can_grow(cache: Any) -> bool:
+    """False for a kind of cache that must keep its own layers."""
+    if type(cache) not in (KVCache, DynamicCache) or cache.offloading:
+        return False
+    return set(map(type, cache.layers)) <= {GrowingLayer, *_PLAIN_LAYERS}
+
+
+def growing_layers(cache: Any, count: int) -> list[GrowingLayer]:
+    """The layers for `count` blocks, of a cache that `can_grow`.
 
     A `DynamicCache`, which `generate` makes by default, has its layers exchanged for ours.
     """
-    if type(cache) not in (KVCache, DynamicCache) or cache.offloading:
-        return None
     layers = cache.layers
     if not layers:
         layers += [GrowingLayer() for _ in range(count)]
     if len(layers) != count:
         raise _of_another_model(len(layers), count)
-    kinds = set(map(type, layers))
-    if not kinds <= {GrowingLayer, *_PLAIN_LAYERS}:
-        return None
-    if kinds != {GrowingLayer}:
+    if set(map(type, layers)) != {GrowingLayer}:
         layers[:] = [
             layer if type(layer) is GrowingLayer else GrowingLayer.continuing(layer)
             for layer in layers
