@@ -51,7 +51,7 @@ class FusedForward:
         self.last_obstacle: str | None = None
         self._parts = [parts_of(block.module) for block in spec.blocks]
         # Attention's own mode decides whether it drops out.
-        self._modes = [backbone, *(block.module.self_attn for block in spec.blocks)]
+        self._modes: list[Any] = [backbone, *(block.module.self_attn for block in spec.blocks)]
         self._options = fixed_options(backbone.config)
         self._argument_names = list(self.__signature__.parameters)
         self._cache_keyword = cache_keyword(backbone)
