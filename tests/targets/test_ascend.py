@@ -198,6 +198,8 @@ def test_the_final_norm_keeps_its_bias(tmp_path):
     assert relative_error(loaded(IDS).logits, model(IDS).logits + model.lm_head(bias)) < 1e-3
     with pytest.raises(ValueError, match=r"model\.norm has a bias"):
         tn.save_pretrained(loaded, tmp_path / "out")
+    tn.export_ascend(loaded, tmp_path / "out")
+    assert torch.equal(load_file(tmp_path / "out" / WEIGHTS)["model.norm.bias"], bias)
 
 
 UP = LAYER + "mlp.up_proj."

@@ -1,5 +1,6 @@
 """An RMSNorm that takes a residual, and the same norm fused with the quantizer after it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -147,3 +148,11 @@ class FusedNorm(RMSNorm):
         if computed is None:
             computed = weight.scale.new_ones(form.width)
         return Norm(computed, form.bias(self), form.eps)
+
+
+def norms_with_added_bias(model: nn.Module) -> Iterator[tuple[str, NormForm]]:
+    """The names and forms of our norms that have a bias, which the model's own class would drop."""
+    for name, module in model.named_modules():
+        own = module.unfused() if isinstance(module, FusedNorm) else module
+        if isinstance(own, RMSNorm) and own.bias is not None:
+            yield name, own.form

@@ -38,7 +38,7 @@ class Limits:
     """The nearest to a layer's config that a target can hold."""
 
     config: BaseConfig
-    wide: BaseConfig  # what the layer takes if it is given 8 bits
+    wide: BaseConfig  # what the layer takes if it is given 8 bits; `config` if it cannot be
     note: str = ""  # why `config` is not what was asked for
 
 
@@ -87,7 +87,8 @@ class Target(ABC):
         wide = self.preferred(slot, as_w8a8(config), ranks)
         wide, _ = self._remedied(slot, wide, wide, ranks)
         config, note = self._remedied(slot, self.preferred(slot, config, ranks), wide, ranks)
-        return Limits(config, wide, note)
+        is_refused = any(self.obstacles(LayerForm.of_config(slot, wide, ranks)))
+        return Limits(config, config if is_refused else wide, note)
 
     def preferred(self, slot: Slot, config: BaseConfig, ranks: int) -> BaseConfig:
         """`config` with the kind of rotation that the server has, if it has one kind only."""

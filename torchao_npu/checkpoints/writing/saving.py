@@ -13,7 +13,7 @@ from torchao.quantization import FqnToConfig
 from ..._compat.transformers import forget_adapters
 from ..._utils.devices import has_several_ranks
 from ...layers import slots
-from ...nn.norm import FusedNorm, RMSNorm
+from ...nn.norm import norms_with_added_bias
 from ...passes.rescaling import unscaled_weights
 from ...passes.ties import must_untie
 from ...tensor import AffineQuantizedTensor
@@ -87,12 +87,8 @@ def save_pretrained(
 def _check_writable(model: Any) -> None:
     check_transformers_model(model, "save_pretrained")
     check_loaded_whole({slot.key: slot.weight for slot in slots(model, embeddings=True)}, "save")
-    for name, module in model.named_modules():
-        own = module.unfused() if isinstance(module, FusedNorm) else module
-        if isinstance(own, RMSNorm) and own.bias is not None:
-            raise ValueError(
-                f"{name} has a bias, which from_pretrained would drop; use export_ascend."
-            )
+    for name, _ in norms_with_added_bias(model):
+        raise ValueError(f"{name} has a bias, which from_pretrained would drop; use export_ascend.")
 
 
 def _stand_in(model: Any, carried: dict[str, Tensor]) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...layers import Slot, SlotKind
-from ...nn import RMSNorm
+from ...nn.norm import norms_with_added_bias
 from ..hub_names import HubNames
 from ..model_checks import check_joined
 from ..rules import LayerRefusedError
@@ -42,7 +42,6 @@ def check_expert_names(model: Any, types: Mapping[Slot, str]) -> None:
 
 def check_norm_biases(model: Any) -> None:
     """For the biases that a model keeps from a folder that it was read from."""
-    for name, module in model.named_modules():
-        is_biased = isinstance(module, RMSNorm) and module.bias is not None
-        if is_biased and not norm_takes_bias(name, module.offset):
+    for name, form in norms_with_added_bias(model):
+        if not norm_takes_bias(name, form.offset):
             raise LayerRefusedError(name, "the server would drop its bias; quantize a float model")

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...config import advice_for_groups
 from ...formats import GROUPED_INT4, INT4, INT8, MXFP4
 from ...layers import Slot, SlotKind
-from ...nn import RMSNorm
+from ...nn.norm import norms_with_added_bias
 from ...tensor import AffineQuantizedTensor
 from ..hub_names import HubNames
 from ..layer_form import LayerForm
@@ -45,9 +45,8 @@ def check_model(model: Any, weights: Mapping[Slot, Tensor], ranks: int) -> None:
     check_joined(schemes)
     _check_experts(model, schemes)
     check_heads(model, ranks)
-    for name, module in model.named_modules():
-        if isinstance(module, RMSNorm) and module.bias is not None:
-            raise LayerRefusedError(name, "the format has no bias for it; quantize a float model")
+    for name, _ in norms_with_added_bias(model):
+        raise LayerRefusedError(name, "the format has no bias for it; quantize a float model")
 
 
 def obstacles(layer: LayerForm) -> Iterator[Obstacle]:
@@ -91,10 +90,18 @@ def obstacles(layer: LayerForm) -> Iterator[Obstacle]:
 
 
 def _nearest_config(layer: LayerForm) -> str:
-    if layer.weight_grid == MXFP4 or layer.activation_bits == 4:
+    """One that the layer's width and kind allow too, so that no second refusal follows."""
+    share = layer.inputs // (layer.ranks if layer.inputs_are_cut else 1)
+    sizes = [size for size in GROUPED_INT4 if share % size == 0]
+    is_expert = is_routed_expert(layer.slot)
+    if not sizes:
+        return "NPUW4A8Config()"
+    if not is_expert and (layer.weight_grid == MXFP4 or layer.activation_bits == 4):
         return "NPUMXFP4Config()"
-    size = layer.weight_grid.group_size
-    return f"NPUW4A8Config(group_size={size})" if size in GROUPED_INT4 else "NPUW4A8Config()"
+    if not (is_expert or layer.weight_grid.group_size):
+        return "NPUW4A8Config()"
+    largest = layer.weight_grid.group_size or min(sizes)
+    return f"NPUW4A8Config(group_size={max(size for size in sizes if size <= largest)})"
 
 
 def _check_experts(model: Any, schemes: Mapping[Slot, StoredScheme | None]) -> None:
