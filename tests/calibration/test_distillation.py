@@ -130,6 +130,14 @@ def test_running_out_of_memory_loses_only_the_distillation(monkeypatch):
     assert model.lm_head.weight.scheme == "w8a8"
 
 
+def test_it_says_when_its_teacher_is_partly_quantized(monkeypatch, capsys):
+    monkeypatch.setattr(sampling, "TOKENS", 256)
+    model, config = tiny_model(num_hidden_layers=3), CONFIGS["w4a8"]
+    tn.calibrate_(model, config, [DATA], filter_fn=lambda _, name: "layers.0.mlp" in name)
+    tn.calibrate_(model, config, [DATA], effort="best")
+    assert "Start from the float model for the most accurate" in capsys.readouterr().err
+
+
 def test_the_loss_keeps_its_scale_when_most_outputs_are_sure():
     distiller = Run(CONFIGS["w4a8"], BRISK).distiller
     assert distiller._typical(torch.tensor([1.0, 2.0, 9.0])) == 2

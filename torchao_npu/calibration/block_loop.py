@@ -53,6 +53,11 @@ class BlockLoop:
         if self.effort == "best" and (chain := _last_deep_chain(structure)):
             settings = self.device, self.seed, self.options
             if metrics := output_metrics(self.source, chain, batches, *settings):
+                if self.plan.finished:
+                    say(
+                        "Some layers are quantized already, so distillation learns from them too. "
+                        "Start from the float model for the most accurate result."
+                    )
                 lessons = batches_to_distil_on(self.source, batches, *settings)
                 distiller = Distiller(self.source, chain, lessons, self.device, self.options)
         self._calibrate_blocks(structure, batches, metrics)
