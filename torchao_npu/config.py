@@ -146,7 +146,7 @@ class NPUMXFP4Config(BaseConfig):
     """The OCP's MXFP4: FP4 weights with a power-of-two scale for each 32 inputs.
 
     Tokens round by the standard's rule, and so do weights with `weight_scale="absmax"`. It has
-    kernels on a CPU and on an Ascend 950. It also takes the options of `BaseConfig`, by keyword.
+    kernels for a CPU, CUDA and an Ascend 950. It also takes `BaseConfig`'s options, by keyword.
 
     Args:
         activations: "mxfp4", or "mxfp8" for tokens in E4M3, which is more accurate and slower.

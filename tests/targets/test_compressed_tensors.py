@@ -170,6 +170,7 @@ def test_the_words_are_ours_with_an_offset_of_eight(tmp_path):
         ("w4a4-g32", {}, r"use NPUMXFP4Config\(\), the nearest"),
         ("mxfp4-a8", {}, r"no mxfp8 numbers.*use NPUMXFP4Config\(\), the nearest"),
         ("qqq-g128", {}, r"use NPUW4A8Config\(group_size=128\), the nearest"),
+        ("qqq-g128", {"hidden_size": 192}, r"use NPUW4A8Config\(group_size=64\), the nearest"),
         ("w4a8-g128", {"intermediate_size": 192}, "not fill its 192 inputs; use group_size=64"),
         ("mxfp4", {"intermediate_size": 200}, "200 inputs; use a scheme without groups"),
         ("w4a8-g128", {"ranks": 2}, "64 inputs on each of 2 ranks; use group_size=64"),
@@ -184,6 +185,34 @@ def test_what_is_refused_before_calibration(name, options, cause):
     asked = {"target": TARGET, "tensor_parallel_size": options.pop("ranks", 1)}
     with pytest.raises(ValueError, match=f"cannot be met.*{cause}"):
         tn.calibrate_(model_of(**options), ALL_SCHEMES[name](), never_read(), **asked)
+
+
+def test_experts_are_advised_a_scheme_that_they_can_have():
+    def experts(_, name):
+        return "experts" in name
+
+    with pytest.raises(ValueError, match=r"use NPUW4A8Config\(group_size=32\), the nearest"):
+        tn.calibrate_(
+            tiny_moe(), tn.NPUW4A4Config(), never_read(), filter_fn=experts, target=TARGET
+        )
+
+
+def test_a_bit_budget_widens_no_expert(load, tmp_path):
+    model, config = uneven(tiny_moe()), tn.NPUW4A8Config(group_size=32)
+    report = tn.calibrate_(model, config, DATA, target=TARGET, average_bits=8)
+    assert all((layer.scheme == "w8a8") != ("experts" in layer.name) for layer in report)
+    tn.export_compressed_tensors(model, tmp_path)
+    assert relative_error(load(tmp_path)(IDS).logits, model(IDS).logits) < 0.05
+
+
+@pytest.mark.parametrize("export", [tn.export_compressed_tensors, tn.export_ascend])
+def test_fused_norms_change_no_export(export, tmp_path):
+    quantize_(model := model_of(), unrotated("w8a8"), filter_fn=tn.skip_head)
+    export(model, tmp_path / "plain")
+    assert tn.fuse_norms_(model)
+    export(model, tmp_path / "fused")
+    for file in (tmp_path / "plain").iterdir():
+        assert (tmp_path / "fused" / file.name).read_bytes() == file.read_bytes()
 
 
 def test_static_layers_and_odd_widths_are_steered_round(tmp_path):
@@ -234,3 +263,9 @@ def test_the_commands(load, float_folder, tmp_path, capsys, name, held):
     (tmp_path / "text.txt").write_text(TEXT * 4)
     status, said = run("eval", tmp_path / "out", "--text", tmp_path / "text.txt", "--window=64")
     assert status == 0 and "perplexity" in said
+    status, said = run("generate", tmp_path / "out", "ferry", "--max-new-tokens=2")
+    assert status == 0 and "compressed-tensors has unpacked" in said
+    status, said = run("inspect", tmp_path / "out")
+    assert status == 0 and "unpacked by compressed-tensors" in said
+    status, said = run("export", tmp_path / "out", tmp_path / "again", "--format", "ascend")
+    assert status == 1 and "already quantized by compressed-tensors" in said

@@ -30,6 +30,18 @@ def compiles_as_one_graph(model: Any) -> bool:
     return bool(getattr(model, "_can_compile_fullgraph", False))
 
 
+def foreign_compressor(model: Any) -> Any:
+    """What unpacks a model that was loaded from a compressed-tensors folder, or else None."""
+    return getattr(getattr(model, "hf_quantizer", None), "compressor", None)
+
+
+def unpacked(model: Any) -> Any:
+    """Packed layers of compressed-tensors have no `weight`, until the model first runs."""
+    if (compressor := foreign_compressor(model)) is not None:
+        compressor.decompress_model(model)
+    return model
+
+
 def run_initializer(model: Any, module: nn.Module) -> None:
     """Give `module` the starting values that `model` has for its kind, computed buffers too."""
     model._init_weights(module)

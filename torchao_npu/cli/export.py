@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..checkpoints.reading.tokenizer import tokenizer_to_copy
 from ..targets import TARGETS, ExportOptions
-from ..targets.folders import is_quantized, load_model
+from ..targets.folders import check_not_foreign, is_quantized, load_model
 from . import options
 
 
@@ -18,6 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise ValueError(
                 f"{arguments.folder} is a float model; run `quantize --exportable` first."
             )
+        check_not_foreign(folder)
         tokenizer, model = tokenizer_to_copy(folder), load_model(folder)
         advice = target.write(model, out, replace(chosen, tokenizer=tokenizer))
     if advice:

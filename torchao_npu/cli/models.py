@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from .._compat.transformers import foreign_compressor
 from .._utils.extras import require
 from .._utils.tables import format_bytes
 from ..checkpoints.reading.loading import find_folder
@@ -28,6 +29,8 @@ def print_size_and_kernels(model: Any) -> None:
     print(f"kernel: {', '.join(kernels) or 'torch (no layer is quantized)'}")
     for reason in {layer.reason for layer in layers if layer.scheme != "float"} - {""}:
         print(f"note: {reason}")
+    if foreign_compressor(model):
+        print("note: compressed-tensors has unpacked this folder's quantized weights into floats")
     if kernels:
         for line in layers.fusion():
             print(f"fusion: {line}")

@@ -114,4 +114,6 @@ def _describe(slot: Slot, survey: Survey) -> LayerSummary:
         route = kernel.describe(*operands, weight.dtype)
         return LayerSummary(name, weight.scheme, weight.nbytes, route, reason or "")
     why = survey.reason_for_float(module, slot.path) or survey.cut_layers.get(module)
+    if hasattr(module, "quantization_scheme"):
+        why = "unpacked by compressed-tensors"
     return LayerSummary(name, "float", weight.nbytes, "torch", why or "not selected")

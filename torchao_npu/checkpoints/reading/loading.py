@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._compat.renaming import Renamer
+from ..._compat.transformers import unpacked
 from ..._utils.extras import require
 from ..files.hub import download
 from ..files.model_files import ADAPTER_CONFIG
@@ -101,8 +102,8 @@ def load_pretrained(folder: Path, dtype: torch.dtype | None = None) -> Any:
             )
             dtype = torch.bfloat16
         try:
-            return _from_pretrained(folder, dtype or "auto")
-        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+            return unpacked(_from_pretrained(folder, dtype or "auto"))
+        except (AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
             raise foreign_method_error(folder, cause_of(error)) from error
     empty = open_empty(folder, config, dtype or stored_dtype(config, shards))
     if method is Method.MXFP4:
