@@ -20,6 +20,20 @@ def test_the_product_and_its_gradients_equal_float64s(monkeypatch, shape, transp
     torch.testing.assert_close(ours, theirs, check_dtype=False, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_floats_that_the_processor_lacks_are_multiplied_in_float32(monkeypatch, dtype):
+    monkeypatch.setattr(products, "_DTYPES", (torch.float32,))
+    x, weight = torch.randn(20, 48, dtype=dtype, requires_grad=True), torch.randn(33, 48).to(dtype)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = products.linear(x, weight)
+        (gradient,) = torch.autograd.grad(found.sum(), x)
+    matmuls = [event.input_dtypes for event in profile.events() if event.name == "aten::mm"]
+    assert matmuls == [["float", "float"]] * 2
+    assert found.dtype == gradient.dtype == dtype
+    assert relative_error(found, x.double() @ weight.double().T) < 2**-8
+    assert relative_error(gradient, weight.double().sum(0).expand(20, -1)) < 2**-8
+
+
 def test_the_rough_product_is_within_bfloat16s_rounding(monkeypatch):
     monkeypatch.setattr(products, "_FEWEST_PRODUCTS", 1)
     x, weight = torch.randn(2, 20, 48, requires_grad=True), torch.randn(33, 48)

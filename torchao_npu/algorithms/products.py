@@ -26,6 +26,9 @@ _FEWEST_PRODUCTS = 1 << 24  # below this, oneDNN's setup costs more than it save
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, with gradients."""
+    if _is_emulated(x) and _is_emulated(weight):
+        y = linear(x.float(), weight.float(), None if bias is None else bias.float())
+        return y.to(x.dtype)
     if not _suits_onednn(x, weight):
         return F.linear(x, weight, bias)
     y = _Linear.apply(x.flatten(0, -2), weight).unflatten(0, x.shape[:-1])
@@ -61,10 +64,19 @@ def multiplying_by(product: Callable[..., Tensor], module: nn.Module) -> ExitSta
     return stack
 
 
+def _is_plain_on_cpu(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
+
+
+def _is_emulated(tensor: Tensor) -> bool:
+    """For such 16-bit floats, PyTorch may take a matmul's gradient in a scalar loop."""
+    is_narrow = tensor.dtype in (torch.bfloat16, torch.float16)
+    return is_narrow and tensor.dtype not in _DTYPES and _is_plain_on_cpu(tensor)
+
+
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     for tensor in (x, weight):
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
-        if not (is_plain and tensor.is_cpu and tensor.dtype in _DTYPES and tensor.dim() > 1):
+        if not (_is_plain_on_cpu(tensor) and tensor.dtype in _DTYPES and tensor.dim() > 1):
             return False
     return _HAS_BOTH and x.dtype == weight.dtype and x.numel() * len(weight) >= _FEWEST_PRODUCTS
 

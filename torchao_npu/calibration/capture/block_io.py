@@ -74,7 +74,7 @@ def run_model_tail(model: nn.Module, chain: Chain, batch: Batch, hidden: Tensor)
     def swap(block: nn.Module, args: Any, output: Any) -> Any:
         return with_first_tensor(output, hidden.to(first_tensor(output)))
 
-    with chain.blocks[-1].register_forward_hook(swap):
+    with chain.blocks[-1].register_forward_hook(swap), multiplying_by(linear, model):
         return run_batch(model, batch.inputs)
 
 
