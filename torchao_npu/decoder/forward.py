@@ -133,14 +133,13 @@ class FusedForward:
         return any(tensor.requires_grad for tensor in tensors) or carries_gradients(inputs.cache)
 
     def _has_causal_masks(self, inputs: Inputs) -> bool:
-        tokens: Any = inputs.embeddings if inputs.ids is None else inputs.ids
+        tokens = inputs.sequences.shape[1]
         past = 0 if inputs.cache is None else int(inputs.cache.get_seq_length())
         window = getattr(self.backbone.config, "sliding_window", None)
-        return are_causal(inputs.mask, window, past, tokens.shape[1])  # type: ignore[arg-type]
+        return are_causal(inputs.mask, window, past, tokens)  # type: ignore[arg-type]
 
     def _run(self, plan: Plan, inputs: Inputs, layers: list[Any]) -> Tensor:
-        given: Any = inputs.embeddings if inputs.ids is None else inputs.ids
-        batch, tokens = given.shape[:2]
+        batch, tokens = inputs.sequences.shape[:2]
         past = 0 if layers[0] is None else layers[0].get_seq_length()
         self._check_windows(layers)
         if tokens > 1 or past % _MEMORY_CHECK_TOKENS == 0:

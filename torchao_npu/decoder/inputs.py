@@ -29,6 +29,11 @@ class Inputs(NamedTuple):
         tensors = get("input_ids"), get("inputs_embeds"), get("attention_mask"), get("position_ids")
         return cls(*tensors, cache)
 
+    @property
+    def sequences(self) -> Any:
+        """The ids, or else the embeddings. Both begin with the axes (batch, tokens)."""
+        return self.embeddings if self.ids is None else self.ids
+
 
 def argument_obstacle(arguments: dict[str, Any], inputs: Inputs) -> str | None:
     """Why a call needs the model's own code, which also has the words for most wrong calls."""
@@ -39,8 +44,8 @@ def argument_obstacle(arguments: dict[str, Any], inputs: Inputs) -> str | None:
     ids, embeddings, mask, positions, cache = inputs
     if cache is not None and not can_grow(cache):
         return f"its cache was a {type(cache).__name__} of another kind"
-    tokens = embeddings if ids is None else ids
-    if (ids is None) == (embeddings is None) or not _is_plain(tokens, 3 if ids is None else 2):
+    rank = 3 if ids is None else 2
+    if (ids is None) == (embeddings is None) or not _is_plain(inputs.sequences, rank):
         return "its input was not one batch of sequences on the CPU"
     if mask is not None and not isinstance(mask, dict) and not _is_plain(mask, 2):
         return "its attention mask was not (batch, tokens)"
