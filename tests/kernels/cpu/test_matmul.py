@@ -25,6 +25,18 @@ def test_sums_are_exact_at_any_size(path, layout, make_weight, m, n, k, bits):
     assert_exact(random_codes(m, k, bits), bits, weight, integers)
 
 
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.integers(4, 33), st.integers(1, 90), st.integers(1, 70), st.sampled_from([4, 8]))
+def test_sums_are_exact_for_a_batch_and_a_models_widths(
+    path, layout, make_weight, m, n, steps, bits
+):
+    """Multiples of 64, which AVX2 multiplies in strips. Rotated tokens are about Gaussian."""
+    weight, integers, _ = make_weight(layout, n, 64 * steps)
+    limit = 2 ** (bits - 1)
+    codes = (torch.randn(m, 64 * steps) * limit / 3.5).round().clamp(-limit, limit - 1)
+    assert_exact(codes.to(torch.int8), bits, weight, integers)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
     "shape", [(1, 1100, 130), (129, 70, 96), (3, 66, 4296), (65, 66, 4296)], ids=str
@@ -48,18 +60,18 @@ def test_extreme_codes_do_not_saturate(path, layout, make_weight):
             assert_exact(tokens, bits, weight, integers)
 
 
-@pytest.mark.parametrize("m", [16, 40, 137])
+@pytest.mark.parametrize(("m", "k"), [(5, 2240), (16, 2240), (16, 2202), (40, 2202), (137, 2202)])
 @pytest.mark.parametrize("crowded", [0, 1, 3])
-def test_a_few_large_neighbours_among_small_codes(path, layout, make_weight, m, crowded):
+def test_a_few_large_neighbours_among_small_codes(path, layout, make_weight, m, k, crowded):
     """As in real tokens. A pair that adds up past 128 saturates 16 bits against large weights.
 
     Three crowded tokens of 16 overflow one list of such pairs, although there are few in all.
     """
-    weight, integers, _ = make_weight(layout, 70, 2202)
-    pairs = (random_codes(m, 2202, 8) // 2).view(m, -1, 2)
+    weight, integers, _ = make_weight(layout, 70, k)
+    pairs = (random_codes(m, k, 8) // 2).view(m, -1, 2)
     edges = torch.tensor([[64, 64], [64, 65], [-128, 0], [-1, -128], [127, 127], [-128, -128]])
     for token in pairs:
-        token[torch.randint(1101, (6,))] = edges.to(torch.int8)
+        token[torch.randint(k // 2, (6,))] = edges.to(torch.int8)
     pairs[0, 0] = pairs[-1, -1] = 127
     pairs[m // 2 : m // 2 + crowded, :130] = 127
     assert_exact(pairs.flatten(1), 8, weight, integers)

@@ -92,7 +92,8 @@ bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& toke
                    int8_t* spare) {
   if (has_groups(weight)) return arrange_groups(codes, weight, tokens, token, spare);
   const int64_t width = weight.width;
-  int8_t* token_row = tokens.interleaved ? spare : tokens.token_rows + token * tokens.parts * tokens.token_row_bytes;
+  int8_t* const own_rows = tokens.token_rows + token * tokens.parts * tokens.token_row_bytes;
+  int8_t* const token_row = is_interleaved(tokens) ? spare : own_rows;
   switch (weight.layout) {
     case Layout::int4pack: arrange_token_row<Layout::int4pack>(codes, width, token_row); break;
     case Layout::int8: arrange_token_row<Layout::int8>(codes, width, token_row); break;
@@ -110,8 +111,8 @@ bool arrange_token(const int8_t* codes, const Weight& weight, const Tokens& toke
   if (tokens.summing == Summing::winograd) tokens.excesses[token] += winograd_token_term(token_row, width);
   if (tokens.summing == Summing::split)
     split_token_row(token_row, token_row + tokens.token_row_bytes, round_up(width, kTokenPadding));
-  if (tokens.summing == Summing::paired) take_outliers(token_row, round_up(width, kStep), tokens.outliers, token);
-  if (tokens.interleaved) write_into_squares(token_row, round_up(width, kStep), tokens, token);
+  if (tokens.summing == Summing::paired) take_outliers(token_row, round_up(width, kStep), tokens, token);
+  if (is_interleaved(tokens)) write_into_squares(token_row, round_up(width, kStep), tokens, token);
   return tokens.bits == 8 || !any(used_bits & 0xF0);
 }
 

@@ -152,7 +152,7 @@ __attribute__((noinline)) void multiply_groups(const Product& product, Range tok
                        : weight.token_groups.element == Element::e2m1
                            ? multiply_group_streams<Element::e2m1, 1>
                            : multiply_group_streams<Element::e2m1, digit_count(Element::e4m3)>;
-  (product.tokens.interleaved ? panels : streams)(product, tokens, rows, scratch);
+  (is_interleaved(product.tokens) ? panels : streams)(product, tokens, rows, scratch);
 }
 
 }  // namespace

@@ -106,13 +106,13 @@ __attribute__((noinline)) bool arrange_groups(const int8_t* codes, const Weight&
                                               int64_t token, int8_t* spare) {
   const Groups groups = weight.token_groups;
   const char* scales = static_cast<const char*>(tokens.scales) + 4 * token * scale_count(groups, weight.width);
-  int8_t* const row = tokens.interleaved ? spare : tokens.token_rows + token * tokens.token_row_bytes;
+  int8_t* const row = is_interleaved(tokens) ? spare : tokens.token_rows + token * tokens.token_row_bytes;
   TokenStep* const steps = reinterpret_cast<TokenStep*>(row);
   const auto write_all = groups.element == Element::integer ? write_steps<Element::integer>
                          : groups.element == Element::e2m1  ? write_steps<Element::e2m1>
                                                             : write_steps<Element::e4m3>;
   const bool are_nibbles = write_all(codes, scales, weight, steps);
-  if (tokens.interleaved) interleave_steps(steps, weight, tokens, token);
+  if (is_interleaved(tokens)) interleave_steps(steps, weight, tokens, token);
   return tokens.bits == 8 || are_nibbles;
 }
 

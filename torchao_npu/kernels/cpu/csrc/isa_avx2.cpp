@@ -6,8 +6,9 @@
 #include "simd_x86.h"
 // The kernels come after their vector layer.
 #include "kernels.h"
+#include "strips.h"
 
-static constexpr tn::IsaKernels kKernels = tn::kernels_named("avx2");
+static constexpr tn::IsaKernels kKernels = tn::kernels_named("avx2", /*winograd=*/false, tn::multiply_strips);
 const tn::IsaKernels* const tn::kAvx2 = &kKernels;
 #else
 const tn::IsaKernels* const tn::kAvx2 = nullptr;

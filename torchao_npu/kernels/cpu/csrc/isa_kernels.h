@@ -25,10 +25,17 @@ enum class Summing {
   widened,  // operands take 16 bits
 };
 
+// In the last two orders, the token rows of each vector's worth of tokens are interleaved.
+enum class TokenOrder {
+  rows,    // one after another, for tiles.h
+  strips,  // they alternate every vector, for strips.h
+  lanes,   // they alternate every four bytes, for panels.h
+};
+
 // A code that was taken out of its token row.
 struct OutlierCode {
   int16_t code;
-  uint8_t column;  // among the even ones of its list, in the order of their transpose
+  uint8_t column;  // among the even ones of its list; for panels, in the order of their transpose
   uint8_t token;   // in its batch
 };
 
@@ -52,8 +59,7 @@ struct Tokens {
   int bits;
   Summing summing;
   int parts;  // rows a token
-  // For many tokens: the token rows of each vector's worth of tokens alternate every four bytes.
-  bool interleaved;
+  TokenOrder order;
   Outliers outliers;
 };
 
@@ -71,6 +77,9 @@ struct alignas(64) Scratch {
   uint8_t panel[kBlockRows * (kBlockColumns + 64)];  // decoded rows
 };
 
+// Writes outputs for at most kBlockTokenRows token rows. Marlin rows begin on a block.
+using Multiply = void (*)(const Product&, Range tokens, Range rows, Scratch&);
+
 struct IsaKernels {
   const char* name;
   bool narrow_sums;  // products are added in int16, which 8-bit by 8-bit codes would overflow
@@ -83,10 +92,10 @@ struct IsaKernels {
   void (*quantize)(float* floats, const Rule&, const Norm&, int8_t* codes, void* scales);
   // Fills one token's rows and excess. False if a 4-bit code is out of range.
   bool (*arrange)(const int8_t* codes, const Weight&, const Tokens&, int64_t token, int8_t* spare);
-  // Finishes interleaved tokens without groups: transposes `lanes` by `lanes` words in place.
+  // Turns strips into lanes: transposes `lanes` by `lanes` words in place.
   void (*transpose_square)(int8_t* square);
-  // Writes outputs for at most kBlockTokenRows token rows. Marlin rows begin on a block.
-  void (*multiply)(const Product&, Range tokens, Range rows, Scratch&);
+  Multiply multiply;
+  Multiply multiply_strips;  // for tokens in that order, or null
 
   // The rest of a decoder. Each `spare` has room for as many floats as the row beside it.
   void (*normalize)(float* x, int64_t width, const Norm&, float* spare);
@@ -131,6 +140,8 @@ namespace {
 constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+constexpr bool is_interleaved(const Tokens& tokens) { return tokens.order != TokenOrder::rows; }
 
 constexpr bool is_marlin(Layout layout) {
   return layout == Layout::marlin || layout == Layout::marlin_grouped;

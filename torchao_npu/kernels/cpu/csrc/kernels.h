@@ -69,7 +69,7 @@ void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch
   if (has_groups(product.weight)) return multiply_groups(product, tokens, rows, scratch);
   const int64_t count = tokens.end - tokens.begin, width = product.weight.width;
   const int parts = product.tokens.parts;
-  if (product.tokens.interleaved) {
+  if (is_interleaved(product.tokens)) {
     for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
       const Range block = {first, smaller(first + kBlockRows, rows.end)};
       multiply_panel(product, tokens, block, scratch);
@@ -98,10 +98,10 @@ void multiply(const Product& product, Range tokens, Range rows, Scratch& scratch
   }
 }
 
-constexpr IsaKernels kernels_named(const char* name, bool winograd = false) {
+constexpr IsaKernels kernels_named(const char* name, bool winograd = false, Multiply multiply_strips = nullptr) {
   return {name, kNarrowSums, kFloatLanes, winograd, read_floats, quantize_token, arrange_token, transpose_square,
-          multiply, normalize, add_scaled, activate, score_experts, prepare_heads, append_to_cache, attend,
-          merge_attention};
+          multiply, multiply_strips, normalize, add_scaled, activate, score_experts, prepare_heads, append_to_cache,
+          attend, merge_attention};
 }
 
 }  // namespace

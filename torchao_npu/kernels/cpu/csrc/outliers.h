@@ -22,7 +22,8 @@ constexpr uint8_t transposed_place(int64_t pair) {
 
 // Two neighbouring products fit 16 bits if their codes add up to at most 128 either way. Of any
 // other pair, the first code is taken.
-void take_outliers(int8_t* token_row, int64_t count, const Outliers& outliers, int64_t token) {
+void take_outliers(int8_t* token_row, int64_t count, const Tokens& tokens, int64_t token) {
+  const Outliers& outliers = tokens.outliers;
   for (int64_t start = 0; start < count; start += kVector) {
     const Partial pairs = dot(Partial{}, Bytes{} + 1, load<Bytes>(token_row + start));
     const Bytes too_large = Bytes(pairs + 128 > 256);
@@ -35,8 +36,9 @@ void take_outliers(int8_t* token_row, int64_t count, const Outliers& outliers, i
         // Other threads add their tokens' to the same list. Exact sums do not depend on the order.
         const int32_t place = __atomic_fetch_add(outliers.counts + list, 1, __ATOMIC_RELAXED);
         if (place >= outliers.capacity) return;
-        outliers.codes[list * outliers.capacity + place] = {
-            token_row[k], transposed_place(k % kOutlierColumns / 2), uint8_t(token % kBlockTokenRows)};
+        const uint8_t pair = k % kOutlierColumns / 2;
+        const uint8_t column = tokens.order == TokenOrder::strips ? pair : transposed_place(pair);
+        outliers.codes[list * outliers.capacity + place] = {token_row[k], column, uint8_t(token % kBlockTokenRows)};
         token_row[k] = 0;
       }
     }

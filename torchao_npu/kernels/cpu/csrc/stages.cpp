@@ -51,8 +51,10 @@ struct Projections {
 };
 
 void multiply(Team& team, const Tokens& tokens, Projections projections, Scratch& scratch) {
+  const IsaKernels& kernels = team.kernels();
+  const Multiply kernel = tokens.order == TokenOrder::strips ? kernels.multiply_strips : kernels.multiply;
   // A unit of work is a band of rows by a batch of tokens; neighbours share their tokens.
-  const bool whole_blocks = is_marlin(projections.at->weight.layout) || tokens.interleaved;
+  const bool whole_blocks = is_marlin(projections.at->weight.layout) || is_interleaved(tokens);
   const int64_t band = whole_blocks ? kBlockRows : 16;
   int64_t starts[kMostJoined + 1] = {};  // of each weight's bands
   for (int i = 0; i < projections.count; ++i) {
@@ -75,8 +77,8 @@ void multiply(Team& team, const Tokens& tokens, Projections projections, Scratch
         prefetch<2>(projection.weight.scale, 4 * row);
         if (projection.weight.bias_correction) prefetch<2>(projection.weight.bias_correction, 4 * row);
       }
-      team.kernels().multiply({tokens, projection.weight, projection.output},
-                              {token, std::min(token + batch, tokens.count)}, rows, scratch);
+      kernel({tokens, projection.weight, projection.output}, {token, std::min(token + batch, tokens.count)}, rows,
+             scratch);
       unit += count;
     }
   });
@@ -93,6 +95,20 @@ bool panels_pay(const Weight& weight, int64_t tokens, const IsaKernels& kernels)
   return is_marlin(weight.layout) || (has_byte_weights(weight.layout) && kernels.narrow_sums);
 }
 
+bool strips_pay(const Weight& weight, int64_t tokens, const IsaKernels& kernels) {
+  if (!kernels.multiply_strips || is_marlin(weight.layout) || has_groups(weight)) return false;
+  const int64_t step = 8 * kernels.lanes;
+  if (weight.width % step != 0) return false;
+  // Fewer tokens stream faster in row-wise tiles, which take two rows for each against int8. More repay a panel.
+  return tokens >= (has_byte_weights(weight.layout) ? 4 : 6) && tokens < 4 * kernels.lanes;
+}
+
+TokenOrder best_order(const IsaKernels& kernels, const Weight& weight, int64_t tokens, Summing summing) {
+  const Summing of_strips = has_byte_weights(weight.layout) ? Summing::paired : Summing::plain;
+  if (summing == of_strips && strips_pay(weight, tokens, kernels)) return TokenOrder::strips;
+  return panels_pay(weight, tokens, kernels) ? TokenOrder::lanes : TokenOrder::rows;
+}
+
 Summing first_choice(const IsaKernels& kernels, const Weight& weight, int bits, int64_t tokens) {
   // One vector of tokens is bound by its loads, not by its multiplications.
   const bool has_nibbles = bits == 4 && weight.layout == Layout::int4pack && !has_groups(weight);
@@ -100,7 +116,13 @@ Summing first_choice(const IsaKernels& kernels, const Weight& weight, int bits, 
     return Summing::winograd;
   }
   if (!kernels.narrow_sums || bits == 4 || !has_byte_weights(weight.layout)) return Summing::plain;
-  return panels_pay(weight, tokens, kernels) ? Summing::paired : Summing::split;
+  const bool is_interleaving = strips_pay(weight, tokens, kernels) || panels_pay(weight, tokens, kernels);
+  return is_interleaving ? Summing::paired : Summing::split;
+}
+
+// For tokens that have too many outliers to be paired.
+Summing second_choice(const IsaKernels& kernels, const Weight& weight, int64_t tokens) {
+  return panels_pay(weight, tokens, kernels) ? Summing::widened : Summing::split;
 }
 
 bool few_outliers(const Tokens& tokens, int64_t width) {
@@ -122,20 +144,21 @@ Outliers take_outlier_lists(Workspace& workspace, int64_t tokens, int64_t width)
 
 // Room for `count` tokens that are summed in this way. Their scales are still to be named.
 Tokens take_tokens(Workspace& workspace, const IsaKernels& kernels, const Weight& weight, int64_t count, int bits,
-                   Summing summing, bool interleaved) {
+                   Summing summing, TokenOrder order) {
   Tokens tokens = {};
   tokens.count = count;
   tokens.bits = bits;
   tokens.summing = summing;
   tokens.parts = summing == Summing::split ? 2 : 1;
-  tokens.interleaved = interleaved;
+  tokens.order = order;
   // An odd number of cache lines keeps the token rows of a tile out of each other's cache sets.
   const int64_t code_bytes = summing == Summing::widened ? 2 : 1;
   tokens.token_row_bytes = round_up(weight.width, kTokenPadding) * code_bytes + kCacheLine;
   if (has_groups(weight)) {
-    tokens.token_row_bytes = grouped_token_bytes(weight, bits, kernels.narrow_sums, interleaved) + kCacheLine;
+    const int64_t bytes = grouped_token_bytes(weight, bits, kernels.narrow_sums, is_interleaved(tokens));
+    tokens.token_row_bytes = bytes + kCacheLine;
   }
-  const int64_t token_rows = tokens.interleaved ? round_up(count, kernels.lanes) : count * tokens.parts;
+  const int64_t token_rows = is_interleaved(tokens) ? round_up(count, kernels.lanes) : count * tokens.parts;
   tokens.token_rows = workspace.take(token_rows, tokens.token_row_bytes).at<int8_t>();
   tokens.excesses = workspace.take(1, count * sizeof(uint32_t)).at<uint32_t>();
   if (summing == Summing::paired) tokens.outliers = take_outlier_lists(workspace, count, weight.width);
@@ -145,7 +168,7 @@ Tokens take_tokens(Workspace& workspace, const IsaKernels& kernels, const Weight
 // Empties the lists of outliers, and the lanes of interleaved tokens' last vector that no token fills.
 void clear_tokens(Team& team, const Tokens& tokens) {
   const int lanes = team.kernels().lanes;
-  const bool has_idle_lanes = tokens.interleaved && tokens.count % lanes != 0;
+  const bool has_idle_lanes = is_interleaved(tokens) && tokens.count % lanes != 0;
   if (!has_idle_lanes && !tokens.outliers.lists) return;
   team.share(1, 1, [&](Range) {
     std::fill_n(tokens.outliers.counts, tokens.outliers.lists, 0);
@@ -181,7 +204,8 @@ void arrange_and_multiply(Team& team, const Workspace& workspace, const MatmulBu
   expect_weight(team, weight);
   const auto arranged = [&](Summing summing) {
     Workspace rest = workspace;
-    Tokens tokens = take_tokens(rest, kernels, weight, count, bits, summing, panels_pay(weight, count, kernels));
+    const TokenOrder order = best_order(kernels, weight, count, summing);
+    Tokens tokens = take_tokens(rest, kernels, weight, count, bits, summing, order);
     tokens.scales = scales;
     clear_tokens(team, tokens);
     for_each_token(team, buffers.token, count, weight.width, [&](int64_t token, float* floats, int8_t* buffer) {
@@ -196,9 +220,9 @@ void arrange_and_multiply(Team& team, const Workspace& workspace, const MatmulBu
   if (team.failed()) return;
   if (tokens.summing == Summing::paired && !few_outliers(tokens, weight.width)) {
     team.wait();  // until every member has counted the outliers, which are about to be overwritten
-    tokens = arranged(Summing::widened);
+    tokens = arranged(second_choice(kernels, weight, count));
   }
-  if (tokens.interleaved && !has_groups(weight)) transpose_tokens(team, tokens, weight.width);
+  if (tokens.order == TokenOrder::lanes && !has_groups(weight)) transpose_tokens(team, tokens, weight.width);
   multiply(team, tokens, projections, *buffers.scratch.at<Scratch>(team.member()));
 }
 
@@ -269,11 +293,12 @@ int64_t matmul_bytes(const IsaKernels& kernels, int team_size, int64_t tokens, i
   const auto bytes_for = [&](Summing summing) {
     Workspace counter;
     const MatmulBuffers buffers(counter, team_size, tokens, weight);
-    take_tokens(counter, kernels, weight, tokens, bits, summing, panels_pay(weight, tokens, kernels));
+    take_tokens(counter, kernels, weight, tokens, bits, summing, best_order(kernels, weight, tokens, summing));
     return counter.bytes();
   };
   const Summing first = first_choice(kernels, weight, bits, tokens);
-  return first == Summing::paired ? std::max(bytes_for(first), bytes_for(Summing::widened)) : bytes_for(first);
+  if (first != Summing::paired) return bytes_for(first);
+  return std::max(bytes_for(first), bytes_for(second_choice(kernels, weight, tokens)));
 }
 
 int64_t most_matmul_bytes(const IsaKernels& kernels, int team_size, int64_t tokens, const Weight& weight) {
@@ -281,7 +306,7 @@ int64_t most_matmul_bytes(const IsaKernels& kernels, int team_size, int64_t toke
   const MatmulBuffers buffers(counter, team_size, tokens, weight);
   // Tokens that are not interleaved, and split where they can be, take more than any other way of summing.
   const Summing summing = has_groups(weight) ? Summing::plain : Summing::split;
-  take_tokens(counter, kernels, weight, round_up(tokens, kernels.lanes), 8, summing, false);
+  take_tokens(counter, kernels, weight, round_up(tokens, kernels.lanes), 8, summing, TokenOrder::rows);
   return counter.bytes();
 }
 
