@@ -104,7 +104,7 @@ int main() {
         check_sums(context, layout, bits, 131, 70, 96, false);
         for (int m : {1, 3, 65}) check_sums(context, layout, bits, m, 66, 4296, false);
         for (bool extreme : {false, true}) check_sums(context, layout, bits, 65, 66, 2100, extreme, true);
-        for (int m : {4, 9, 22}) check_sums(context, layout, bits, m, 83, 2368, false, true);  // strips
+        for (int m : {5, 9, 23}) check_sums(context, layout, bits, m, 83, 2368, false, true);  // strips
         for (int m : {1, 2, 6, 64}) check_sums(context, layout, bits, m, 3, 65536, true);
         for (int columns : {3, 24, 37}) check_layer(context, layout, bits, draw(1, 9), columns);
         for (int m : {1, 43}) check_chain(context, layout, bits, m, 200);

@@ -96,7 +96,7 @@ std::vector<float> run_passes(const Context& context, const Shape& shape, const 
     state.cache.rotation = random.rotation.data();
   }
   generator.seed(1);
-  for (int tokens : {70, 1, 2, 118, 1}) {  // they fill the cache
+  for (int tokens : {70, 1, 2, 9, 109, 1}) {  // they fill the cache
     const int turned = shape.size / 4 * 2;
     const auto cos = noise(kBatch * tokens * turned), sin = noise(kBatch * tokens * turned);
     auto hidden = noise(kBatch * tokens * kWidth);

@@ -38,7 +38,7 @@ void run_team(void (*body)(void*), void* argument, unsigned threads, unsigned) {
   pthread_barrier_destroy(&barrier);
 }
 
-// A weight, packed by the formats' index formulas. `extreme` picks the lowest code everywhere.
+// A weight, packed by the formats' index formulas. `extreme` picks the lowest and the highest code, row by row.
 struct Packed {
   std::vector<uint8_t> bytes;
   std::vector<uint16_t> groups;
@@ -59,7 +59,7 @@ struct Packed {
     for (int row = 0; row < n; ++row) {
       for (int column = 0; column < k; ++column) {
         const int limit = layout == Layout::int8 ? 128 : 8;
-        const int code = extreme ? -limit : draw(-limit, limit - 1);
+        const int code = !extreme ? draw(-limit, limit - 1) : row % 2 ? limit - 1 : -limit;
         int& integer = integers[size_t(row) * k + column] = code;
         if (layout == Layout::int8) {
           bytes[row * row_bytes + column] = uint8_t(code);

@@ -67,7 +67,7 @@ TN_INLINE Vector in_register(Vector value) {
 
 // Four bytes in every lane. They pass as a float, since Zen broadcasts those in the load unit alone.
 TN_INLINE Bytes repeated_word(const void* address) {
-#if defined(__AVX2__) && !defined(TN_INTRINSICS_HEADER)
+#if defined(__AVX2__) && !defined(TN_INTRINSICS_HEADER) && !defined(__SANITIZE_ADDRESS__)  // which skips assembly
   Bytes words;
   asm("vbroadcastss %1, %0" : "=v"(words) : "m"(*static_cast<const char(*)[4]>(address)));
   return words;
