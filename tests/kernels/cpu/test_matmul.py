@@ -135,9 +135,11 @@ def test_slices_of_a_weight_are_read_in_place(path, layout, make_weight, m):
     whole, integers, _ = make_weight(layout, 192, 512)
     stored = LAYOUTS[layout].cut(LAYOUTS[layout].cut(Packed(*whole[3:6]), 0, 64, 192), 1, 128, 384)
     weight = whole._replace(out_features=128, width=256, **stored._asdict())
-    codes, token_scale = random_codes(m, 256, 8) // 2, torch.rand(m)
-    codes[:, 6:8] = 127  # few enough outliers that they are multiplied apart
+    codes, token_scale = random_codes(m, 256, 8), torch.rand(m)
     assert_exact(codes, 8, weight, integers[64:, 128:384])
+    with_few_outliers = codes // 2
+    with_few_outliers[:, 6:8] = 127
+    assert_exact(with_few_outliers, 8, weight, integers[64:, 128:384])
     arguments = (codes, token_scale, 8, weight, None, torch.float32)
     assert torch.equal(cpu.matmul(*arguments), reference.matmul(*arguments))
     by_columns = weight._replace(qdata=weight.qdata.T.contiguous().T)

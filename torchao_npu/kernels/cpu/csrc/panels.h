@@ -3,6 +3,7 @@
 // so the inner loop neither unpacks nibbles nor adds across lanes.
 #pragma once
 
+#include "lane_sums.h"
 #include "marlin.h"
 #include "nibble_tiles.h"
 #include "outliers.h"
@@ -219,33 +220,14 @@ void multiply_panel(const Product& product, Range tokens, Range rows, Scratch& s
     if (product.tokens.summing == Summing::paired) add = add_panel<Summing::paired>;
     if (product.tokens.summing == Summing::widened) add = add_panel<Summing::widened>, span /= 2;
   }
-  const bool has_row_terms = kHasNibbleTiles && product.tokens.summing == Summing::winograd;
   if constexpr (kHasNibbleTiles) {
-    if (has_row_terms) add = add_panel<Summing::winograd>;
+    if (product.tokens.summing == Summing::winograd) add = add_panel<Summing::winograd>;
   }
-  Sums* const row_terms = reinterpret_cast<Sums*>(scratch.row_terms);
-  if (has_row_terms) std::memset(row_terms, 0, kBlockRows * sizeof(Sums));
-  Sums* const sums = reinterpret_cast<Sums*>(scratch.lanes);
-  std::memset(sums, 0, vectors * kBlockRows * sizeof(Sums));
-  const bool has_outliers = kNarrowSums && product.tokens.summing == Summing::paired;
-  if (has_outliers) std::memset(scratch.sums, 0, vectors * kBlockRows * sizeof(Sums));
+  clear_lane_sums(product.tokens.summing, vectors, scratch);
   for (int64_t column = 0; column < width; column += span) {
     add(product, tokens, rows, {column, smaller(column + span, width)}, scratch);
   }
-  for (int64_t r = 0; r < height; r += 4) {
-    const FourSums terms =
-        has_row_terms ? lane_totals(row_terms[r], row_terms[r + 1], row_terms[r + 2], row_terms[r + 3]) : FourSums{};
-    for (int64_t v = 0; v < vectors; ++v) {
-      Bytes quad[4];  // each 16-byte lane becomes four rows of one token
-      TN_UNROLL for (int i = 0; i < 4; ++i) quad[i] = Bytes(sums[v * kBlockRows + r + i] - terms[i]);
-      transpose<4>(quad);
-      TN_UNROLL for (int token = 0; token < kFloatLanes; ++token) {
-        uint32_t* const place = scratch.sums + (v * kFloatLanes + token) * kBlockRows + r;
-        const FourSums four_rows = read<FourSums>(&quad[token % 4], token / 4);
-        store(place, has_outliers ? four_rows + load<FourSums>(place) : four_rows);
-      }
-    }
-  }
+  transpose_lane_sums(product.tokens.summing, vectors, height, scratch);
 }
 
 }  // namespace

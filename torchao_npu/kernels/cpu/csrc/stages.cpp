@@ -99,7 +99,8 @@ bool strips_pay(const Weight& weight, int64_t tokens, const IsaKernels& kernels)
   if (!kernels.multiply_strips || is_marlin(weight.layout) || has_groups(weight)) return false;
   const int64_t step = 8 * kernels.lanes;
   if (weight.width % step != 0) return false;
-  // Fewer tokens stream faster in row-wise tiles, which take two rows for each against int8. More repay a panel.
+  // Row-wise tiles are faster for fewer tokens, and panels for more. Against int8 weights, the tiles split each token
+  // in two, so strips win sooner.
   return tokens >= (has_byte_weights(weight.layout) ? 4 : 6) && tokens < 4 * kernels.lanes;
 }
 

@@ -2,8 +2,9 @@
 // meets a strip of eight tokens, so the multipliers do not stand idle while a panel is decoded.
 #pragma once
 
-#include "arrange.h"
 #include "epilogue.h"
+#include "lane_sums.h"
+#include "outliers.h"
 #include "simd_x86.h"
 #include "tiles.h"
 
@@ -93,8 +94,8 @@ TN_INLINE Bytes gather_words(const uint8_t* const* rows, int64_t offset) {
   return Bytes(_mm256_blend_epi32(four(0), four(4), 0b11110000));
 }
 
-// Adds the products of the outliers in some columns to sums[token][row]. So few tokens have outliers in too few
-// columns to repay the transpose of outliers.h.
+// Adds the products of the outliers in some columns to sums[token][row]. A small batch has outliers in few columns,
+// so these are gathered, where outliers.h transposes all columns.
 __attribute__((noinline, flatten)) void add_strip_outliers(const Product& product, Range tokens, Range rows,
                                                            Range columns, uint32_t* sums) {
   const Outliers outliers = product.tokens.outliers;
@@ -109,7 +110,7 @@ __attribute__((noinline, flatten)) void add_strip_outliers(const Product& produc
       const OutlierCode* const first = outliers.codes + list * outliers.capacity;
       const OutlierCode* const last = first + outliers.counts[list];
       for (const OutlierCode* outlier = first; outlier != last; ++outlier) {
-        // A word holds two even columns. The code stands opposite its own, and a zero opposite the other.
+        // A word holds two even columns. The code is shifted to meet its own, so the other is multiplied by zero.
         const Bytes words = gather_words(starts, column + outlier->column / 2 * 4) ^ kByteOffset;
         const Sums code = Sums{} + (uint32_t{uint16_t(outlier->code)} << (outlier->column % 2 * 16));
         uint32_t* const token_sums = sums + outlier->token * kBlockRows;
@@ -144,19 +145,6 @@ void add_strips(const Product& product, Range tokens, Range rows, Sums* lanes, u
   }
 }
 
-// Adds lanes[strip][row] to sums[token][row], and spoils them.
-void add_transposed(Sums* lanes, int64_t strips, uint32_t* sums) {
-  for (int64_t strip = 0; strip < strips; ++strip, sums += kStripTokens * kBlockRows) {
-    for (int64_t row = 0; row < kBlockRows; row += kFloatLanes, lanes += kFloatLanes) {
-      transpose_square(reinterpret_cast<int8_t*>(lanes));
-      TN_UNROLL for (int token = 0; token < kStripTokens; ++token) {
-        uint32_t* const place = sums + token * kBlockRows + row;
-        store(place, load<Sums>(place) + load<Sums>(lanes + token));
-      }
-    }
-  }
-}
-
 // For int4pack and int8 rows of whole steps, without groups.
 void multiply_strips(const Product& product, Range tokens, Range rows, Scratch& scratch) {
   const auto add = product.weight.layout == Layout::int8 ? add_strips<8, 8>
@@ -166,13 +154,12 @@ void multiply_strips(const Product& product, Range tokens, Range rows, Scratch& 
   Sums* const lanes = reinterpret_cast<Sums*>(scratch.lanes);
   for (int64_t first = rows.begin; first < rows.end; first += kBlockRows) {
     const Range block = {first, smaller(first + kBlockRows, rows.end)};
-    std::memset(scratch.lanes, 0, strips * kBlockRows * sizeof(Sums));
-    std::memset(scratch.sums, 0, strips * kBlockRows * sizeof(Sums));
+    clear_lane_sums(product.tokens.summing, strips, scratch);
     for (int64_t row = first; row < block.end; row += kStripRows) {
       const Range some = {row, smaller(row + kStripRows, block.end)};
       add(product, tokens, some, lanes + (row - first), scratch.sums + (row - first));
     }
-    add_transposed(lanes, strips, scratch.sums);
+    transpose_lane_sums(product.tokens.summing, strips, block.end - block.begin, scratch);
     write_outputs(product, tokens, block, scratch.sums, kBlockRows, 1);
   }
 }
